@@ -1,0 +1,1 @@
+//! Clocks, version vectors, records and merge rules of Grainery's trees.

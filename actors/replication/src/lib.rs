@@ -1,0 +1,1 @@
+//! Replication of Grainery's trees between sites.

@@ -1,0 +1,1 @@
+//! Grainery's test cluster, which replays any failure from a seed.

@@ -1,0 +1,1 @@
+//! Sorted, durable trees made of Grainery grains.

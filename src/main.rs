@@ -1,0 +1,3 @@
+//! The `grainery` command.
+
+fn main() {}
