@@ -1,10 +1,14 @@
 //! Durable rows. Grain state, reminders, membership and trees all rest on the one [`Storage`] trait.
 
+mod memory;
+
 use std::fmt;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+pub use self::memory::Memory;
 
 /// The longest key that every provider stores.
 pub const MAX_KEY_BYTES: usize = 2048;
@@ -107,6 +111,26 @@ impl Batch {
             within("value", value.as_ref().map_or(0, Bytes::len), MAX_VALUE_BYTES)?;
         }
         Ok(())
+    }
+
+    /// Fails with the first check that does not hold, given a way to find a row's current tag.
+    pub fn verify(
+        &self,
+        mut current: impl FnMut(&Bytes) -> Result<Option<ETag>, StorageError>,
+    ) -> Result<(), StorageError> {
+        self.checks.iter().try_for_each(|(key, expected)| match current(key)? == *expected {
+            true => Ok(()),
+            false => Err(StorageError::conflict(key)),
+        })
+    }
+
+    /// The bytes in the batch's keys and values.
+    pub fn size(&self) -> usize {
+        let checks = self.checks.iter().map(|(key, _)| key.len());
+        let writes = self.writes.iter();
+        checks
+            .chain(writes.map(|(key, value)| key.len() + value.as_ref().map_or(0, Bytes::len)))
+            .sum()
     }
 }
 
