@@ -1,6 +1,7 @@
 //! Durable rows. Grain state, reminders, membership and trees all rest on the one [`Storage`] trait.
 
 mod memory;
+mod sled;
 
 use std::fmt;
 
@@ -8,7 +9,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use self::memory::Memory;
+pub use self::{memory::Memory, sled::Sled};
 
 /// The longest key that every provider stores.
 pub const MAX_KEY_BYTES: usize = 2048;
