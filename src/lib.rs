@@ -1,1 +1,9 @@
 //! Virtual actors for Rust.
+
+extern crate self as grainery;
+
+pub use grainery_runtime::*;
+#[cfg(feature = "sim")]
+pub use grainery_sim as sim;
+#[cfg(feature = "tree")]
+pub use {grainery_replication as replication, grainery_tree as tree};

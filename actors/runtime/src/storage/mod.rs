@@ -1,7 +1,9 @@
 //! Durable rows. Grain state, reminders, membership and trees all rest on the one [`Storage`] trait.
 
+pub(crate) mod format;
 mod memory;
 mod sled;
+mod store;
 
 use std::fmt;
 
@@ -9,7 +11,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use self::{memory::Memory, sled::Sled};
+pub use self::{memory::Memory, sled::Sled, store::Store};
+
+/// The key of the membership table, in the default provider.
+pub const MEMBERSHIP_KEY: &[u8] = b"$members";
 
 /// The longest key that every provider stores.
 pub const MAX_KEY_BYTES: usize = 2048;

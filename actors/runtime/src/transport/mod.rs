@@ -3,11 +3,15 @@
 //! A transport moves opaque frames. It may lose, repeat or reorder them: the runtime matches
 //! replies, discards repeats and restores order.
 
+mod in_process;
+
 use std::{fmt, io, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+pub use self::in_process::InProcess;
 
 /// The largest frame that the runtime sends, and that a transport must carry.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;

@@ -1,0 +1,170 @@
+//! Handles the frames that reach a node.
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::time::sleep;
+use tracing::Span;
+
+use super::{
+    Peer, Request, Response, census, directory,
+    resequencer::Resequencer,
+    wire::{Frame, Message},
+};
+use crate::{
+    activation::Launch,
+    call::{Body, Encoded, Job, Lineage, ReplyTo},
+    node::Node,
+    transport::{Inbox, NodeId, Refusal},
+};
+
+/// How long a request waits for an earlier one that may only have been overtaken.
+const GAP_PATIENCE: Duration = Duration::from_millis(250);
+
+/// The inbox is bound before its node exists, which needs the address.
+#[derive(Default)]
+pub(crate) struct Mailroom(pub OnceLock<Weak<Node>>);
+
+impl Mailroom {
+    /// Handles news from a peer now, or once a paused node resumes.
+    fn handle(&self, from: &NodeId, handle: impl FnOnce(Arc<Peer>) + Send + 'static) {
+        let Some(node) = self.0.get().and_then(Weak::upgrade) else { return };
+        let peer = node.peers.get(&node, from);
+        if node.tasks.is_halted() { node.tasks.spawn(async { handle(peer) }) } else { handle(peer) }
+    }
+}
+
+impl Inbox for Mailroom {
+    fn deliver(&self, from: &NodeId, frame: Bytes) {
+        self.handle(from, move |peer| match Frame::decode(&frame) {
+            Ok(frame) => peer.receive(frame),
+            Err(fault) => tracing::error!(from = %peer.id, %fault, "dropped a frame"),
+        });
+    }
+
+    fn undelivered(&self, to: &NodeId, frame: Bytes, refusal: Refusal) {
+        self.handle(to, move |peer| {
+            peer.suspicion.notify_one();
+            if let Ok(Frame { id, message: Message::Request { .. }, .. }) = Frame::decode(&frame) {
+                peer.bounced(id, refusal);
+            }
+        });
+    }
+
+    fn broken(&self, peer: &NodeId) {
+        self.handle(peer, |peer| {
+            peer.suspicion.notify_one();
+            peer.abandon_requests();
+        });
+    }
+}
+
+pub(super) struct Inbound {
+    requests: Resequencer<(u64, Request)>,
+    watching_gap: bool,
+    silent_sweeps: u32,
+}
+
+impl Inbound {
+    pub fn new() -> Self {
+        Self { requests: Resequencer::new(), watching_gap: false, silent_sweeps: 0 }
+    }
+
+    /// Counts one more sweep since the last request.
+    pub fn silent_sweeps(&mut self) -> u32 {
+        self.silent_sweeps = self.silent_sweeps.saturating_add(1);
+        self.silent_sweeps
+    }
+}
+
+impl Peer {
+    fn receive(self: Arc<Self>, Frame { view, id, message }: Frame) {
+        if view > self.node.view_version() {
+            self.node.membership.hurry();
+        }
+        let (order, request) = match message {
+            Message::Response(response) => return self.responded(id, response),
+            Message::Request { order: None, request } => return self.serve(id, request),
+            Message::Request { order: Some(order), request } => (order, request),
+        };
+        // The lock is held while serving, so that two connections cannot swap two requests.
+        let mut inbound = self.inbound.lock();
+        inbound.silent_sweeps = 0;
+        let mut next = inbound.requests.accept(order, (id, request));
+        while let Some((id, request)) = next.take().or_else(|| inbound.requests.pop()) {
+            self.serve(id, request);
+        }
+        if let Some(last) = inbound.requests.last_held().filter(|_| !inbound.watching_gap) {
+            inbound.watching_gap = true;
+            self.node.tasks.spawn(self.clone().give_up_on_gaps(last));
+        }
+    }
+
+    async fn give_up_on_gaps(self: Arc<Self>, mut last: u64) {
+        loop {
+            sleep(GAP_PATIENCE).await;
+            let mut inbound = self.inbound.lock();
+            while let Some((id, request)) = inbound.requests.pop_through(last) {
+                self.serve(id, request);
+            }
+            let Some(later) = inbound.requests.last_held() else {
+                inbound.watching_gap = false;
+                return;
+            };
+            last = later;
+        }
+    }
+
+    /// Never waits, so that the directory sees one node's requests in their order.
+    fn serve(self: &Arc<Self>, id: u64, request: Request) {
+        let node = &self.node;
+        let reply_to = || ReplyTo::Remote { peer: self.clone(), request: id };
+        let response = match request {
+            Request::Call { grain, method, args, nanos_left, lineage } => {
+                let Some(slot) = node.hosted_slot(&grain) else {
+                    return self.respond(id, Response::Elsewhere(None));
+                };
+                let lineage = Lineage::from(lineage);
+                let span = lineage.trace.map_or_else(Span::none, |trace| {
+                    let (trace_id, method) = (format_args!("{trace:016x}"), &*method);
+                    tracing::info_span!(parent: None, "call", %grain, method, %trace_id, from = %self.id)
+                });
+                let deadline = node.uptime().after(Duration::from_nanos(nanos_left));
+                let body = Body::Encoded(Box::new(Encoded::new(method, args, reply_to())));
+                let job = Job { span, ..Job::new("unknown", deadline, lineage, body) };
+                return job.encoded(&slot).map_or((), |job| slot.submit(job, Launch::Inline));
+            }
+            Request::Locate { grain, view, suggestion, keeps } => {
+                let directory = node.directory();
+                let slot = node.hosted_slot(&grain).filter(|_| directory.view.version == view);
+                let host =
+                    slot.and_then(|slot| directory.grant(&slot, &self.id, &suggestion, keeps));
+                host.map_or(Response::NotYet, Response::Located)
+            }
+            Request::Release { grain } => {
+                return node
+                    .hosted_slot(&grain)
+                    .map_or((), |slot| directory::released(&slot, &self.id));
+            }
+            Request::Census { view, cursor } => match node.directory() {
+                directory if directory.view.version == view => {
+                    census::page(node, &directory, &self.id, cursor)
+                }
+                _ => Response::NotYet,
+            },
+            Request::Pull { stream } => {
+                let peer = self.clone();
+                return node.streams.pull(stream, Box::new(move |items| peer.respond(id, items)));
+            }
+            Request::Close { stream } => return node.streams.close(stream),
+            Request::Probe => Response::Alive {
+                view: node.view_version(),
+                activations: node.budget.activations(),
+            },
+        };
+        self.respond(id, response);
+    }
+}

@@ -1,0 +1,75 @@
+//! Wall clocks, intervals and schedules.
+
+use std::time::{Duration, SystemTime};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+
+/// A node's wall clock. Intervals use tokio's clock instead, which never jumps.
+pub trait Clock: Send + Sync + 'static {
+    /// The time of day.
+    fn now(&self) -> SystemTime;
+}
+
+pub(crate) struct SystemClock;
+
+impl Clock for SystemClock {
+    #[allow(clippy::disallowed_methods, reason = "this is the clock that a simulation replaces")]
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+}
+
+/// When a timer or a reminder ticks.
+///
+/// ```
+/// use std::time::Duration;
+/// use grainery_runtime::Schedule;
+///
+/// let hourly = Schedule::every(Duration::from_secs(3600));
+/// assert_ne!(hourly, hourly.starting_in(Duration::ZERO));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    pub(crate) delay: Duration,
+    pub(crate) period: Option<Duration>,
+}
+
+impl Schedule {
+    /// One tick, after `delay`.
+    pub fn once(delay: Duration) -> Self {
+        Self { delay, period: None }
+    }
+
+    /// A tick every `period`, the first one period from now. A period is at least a millisecond.
+    pub fn every(period: Duration) -> Self {
+        Self { delay: period, period: Some(period.max(Duration::from_millis(1))) }
+    }
+
+    /// Moves the first tick.
+    pub fn starting_in(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+}
+
+/// Nanoseconds since the node started: half the size of an `Instant`, and fit for an atomic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Uptime(pub u64);
+
+impl Uptime {
+    pub const NEVER: Self = Self(u64::MAX);
+
+    pub fn after(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// The pause before a retry of the runtime's own. The caller's deadline bounds the retries.
+pub(crate) fn retry_delay(attempt: u32) -> Duration {
+    const LONGEST: Duration = Duration::from_millis(200);
+    let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(1));
+    delays.with_max_times(8).build().nth(attempt as usize).unwrap_or(LONGEST)
+}
