@@ -3,6 +3,7 @@
 mod call;
 mod derive;
 mod methods;
+mod sim_test;
 
 use proc_macro::TokenStream;
 use quote::format_ident;
@@ -43,6 +44,16 @@ pub fn derive_grain(input: TokenStream) -> TokenStream {
 pub fn methods(arguments: TokenStream, block: TokenStream) -> TokenStream {
     parse_macro_input!(arguments as syn::parse::Nothing);
     methods::expand(parse_macro_input!(block)).into()
+}
+
+/// Makes `async fn name(sim: Sim)` a test that runs once for each of several seeds.
+///
+/// `seeds = N` sets how many, which is otherwise 8. `real_time` runs it once instead, on the real
+/// clock and sled. `GRAINERY_SEED=17` replays one seed, and `GRAINERY_SEEDS=1000` or
+/// `GRAINERY_SEEDS=5..90` chooses others.
+#[proc_macro_attribute]
+pub fn sim_test(arguments: TokenStream, test: TokenStream) -> TokenStream {
+    sim_test::expand(arguments.into(), test.into()).unwrap_or_else(Error::into_compile_error).into()
 }
 
 fn reference_name(grain: &Ident) -> Ident {
