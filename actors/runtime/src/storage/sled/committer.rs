@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{
-    directory::Directory,
+    directory::{Directory, blame},
     handover::{Gate, Queue},
     table::{Changes, Table, Writer},
 };
@@ -45,7 +45,7 @@ pub(super) struct Committer {
 
 impl Committer {
     pub fn open(directory: Directory) -> Result<Self, StorageError> {
-        let writer = Writer::open(&directory)?;
+        let writer = Writer::open(&directory).map_err(|error| blame(&directory.path, error))?;
         directory.unseal(writer.digest)?;
         let shared = Arc::new(Shared { queue: Queue::new(), gate: Gate::new() });
         shared.gate.set(Some(writer.table.clone()));

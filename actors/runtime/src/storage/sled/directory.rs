@@ -23,19 +23,14 @@ const CACHE_BYTES: u64 = 64 << 20;
 
 /// A locked directory in a format that this build reads.
 pub(super) struct Directory {
-    path: PathBuf,
+    pub path: PathBuf,
     lock: File,
 }
 
 impl Directory {
     pub fn lock(path: &Path) -> Result<Self, StorageError> {
         let path = std::path::absolute(path).map_err(from_io)?;
-        let cannot_open = |error| match from_io(error) {
-            StorageError::Unavailable(cause) => {
-                refuse(&path, &format!("cannot be opened: {cause}"))
-            }
-            full => full,
-        };
+        let cannot_open = |error| blame(&path, from_io(error));
         create_durably(&path).map_err(cannot_open)?;
         let format = path.join(FORMAT_FILE);
         if path.join("db").exists() && !format.exists() {
@@ -160,4 +155,16 @@ fn sync(path: &Path) -> io::Result<()> {
 
 fn refuse(path: &Path, why: &str) -> StorageError {
     StorageError::Unavailable(format!("the data directory {} {why}", path.display()))
+}
+
+/// Names the store in an error from opening it.
+pub(super) fn blame(path: &Path, error: StorageError) -> StorageError {
+    match error {
+        StorageError::Corrupt(cause) => StorageError::Corrupt(format!(
+            "the store in {} cannot be read ({cause}); restore it from a backup",
+            path.display()
+        )),
+        StorageError::Unavailable(cause) => refuse(path, &format!("cannot be opened: {cause}")),
+        other => other,
+    }
 }

@@ -171,7 +171,7 @@ fn from_io(error: io::Error) -> StorageError {
 fn from_sled(error: sled::Error) -> StorageError {
     match error {
         sled::Error::Io(error) => from_io(error),
-        sled::Error::Corruption { .. } => StorageError::Corrupt(error.to_string()),
+        sled::Error::Corruption { .. } => StorageError::Corrupt("sled's log fails a check".into()),
         other => StorageError::unavailable(other),
     }
 }
