@@ -7,8 +7,11 @@
 //! drive, a [`Route`] or a [`Disk`] to break, and [`Chaos`] to choose the faults. To run seeds
 //! without the macro, use [`run`] and [`search`].
 
+extern crate grainery_runtime as grainery;
+
 mod chaos;
 mod cluster;
+pub mod conformance;
 mod dice;
 mod disk;
 mod hosts;
