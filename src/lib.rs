@@ -2,6 +2,13 @@
 
 extern crate self as grainery;
 
+#[cfg(any(feature = "postgres", feature = "tcp"))]
+mod crypto;
+#[cfg(feature = "postgres")]
+pub mod postgres;
+#[cfg(feature = "tcp")]
+pub mod tcp;
+
 pub use grainery_runtime::*;
 #[cfg(feature = "sim")]
 pub use grainery_sim as sim;

@@ -1,0 +1,9 @@
+//! Storage providers and the network transport, on real disks, sockets and processes.
+
+mod conformance;
+mod disk;
+mod postgres;
+mod processes;
+mod sled;
+mod support;
+mod tcp;
