@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use super::{Failure, Mode, Run, Verdict, execute, run};
+use super::{Failure, Mode, Run, Verdict, execute};
 use crate::{Seed, Sim};
 
 /// The most runs that one shrink may take.
@@ -16,7 +16,8 @@ pub fn search<V: Verdict>(
     seeds: impl IntoIterator<Item = u64>,
     test: impl AsyncFn(Sim) -> V,
 ) -> Option<Run> {
-    let failed = seeds.into_iter().map(|seed| run(seed, &test)).find(|run| run.outcome.is_err())?;
+    let mut runs = seeds.into_iter().map(|seed| execute(seed.into(), Mode::Quiet, &test));
+    let failed = runs.find(|run| run.outcome.is_err())?;
     Some(shrink(failed, &test))
 }
 
