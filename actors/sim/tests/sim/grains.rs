@@ -108,3 +108,15 @@ async fn a_named_provider_shares_the_faults_and_the_backups(sim: Sim) -> Result<
     assert_eq!(archivist.file().await?, 2);
     Ok(())
 }
+
+#[sim::test(seeds = 32)]
+async fn a_grain_can_be_moved_again_and_again(sim: Sim) -> Result<()> {
+    let (cluster, counter, _) = counter_at_five(&sim).await?;
+    let mut dice = sim.dice();
+    for _ in 0..10 {
+        let silo = *dice.pick(&cluster.silos());
+        cluster.move_to(&counter, silo).await?;
+        assert_eq!(cluster.silos_of(&counter), [silo]);
+    }
+    Ok(())
+}
