@@ -78,6 +78,8 @@ impl Store {
         let mut keys = Vec::new();
         if let Some(slot) = watched {
             keys.extend(batch.writes.iter().map(|(key, _)| key.escape_ascii().to_string()));
+            // An observer can then count on the commit following its checkpoint at once.
+            node.serving().await;
             node.checkpoint(slot, Point::BeforeWrite).await;
         }
         let began = node.serving().await;
