@@ -29,6 +29,10 @@ impl Counter for Addr<Tally> {
     async fn add(&self, n: u64) -> u64 {
         self.send(Add(n)).await.expect("the actor answers")
     }
+
+    fn spawn(caller: impl Future<Output = ()> + Send + 'static) -> tokio::task::JoinHandle<()> {
+        actix::spawn(caller)
+    }
 }
 
 /// On a task of the system's own, so that a reply does not wake the thread through its driver.

@@ -11,6 +11,7 @@ use support::{compare, rate};
 use tokio::{
     runtime::Runtime,
     sync::{mpsc, oneshot},
+    task::JoinHandle,
 };
 
 const ROUNDS: usize = 5;
@@ -19,6 +20,11 @@ const ROUNDS: usize = 5;
 trait Counter: Clone + Send + Sync + 'static {
     /// Adds, and returns the total.
     fn add(&self, n: u64) -> impl Future<Output = u64> + Send;
+
+    /// Starts a caller, where this runtime is fastest.
+    fn spawn(caller: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+        tokio::spawn(caller)
+    }
 }
 
 /// Another task, for a handler to wait for.
@@ -52,7 +58,7 @@ async fn call_rate<C: Counter>(counters: Vec<C>, callers: usize, calls: usize) -
     let each = calls / callers;
     let caller = |first: usize| {
         let counters = counters.clone();
-        tokio::spawn(async move {
+        C::spawn(async move {
             for counter in counters.iter().cycle().skip(first * 37).step_by(7).take(each) {
                 counter.add(1).await;
             }

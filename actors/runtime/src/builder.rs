@@ -59,7 +59,7 @@ pub struct SiloBuilder {
     pub(crate) observer: Option<Arc<dyn Observer>>,
     pub(crate) filters: Vec<Arc<dyn Filter>>,
     transport: Option<Arc<dyn Transport>>,
-    seed: Option<u64>,
+    pub(crate) seed: Option<u64>,
     grains: BTreeMap<&'static str, (Code, GrainOptions)>,
     services: Vec<(TypeId, MakeService)>,
     start_tasks: Vec<StartTask>,

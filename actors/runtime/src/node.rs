@@ -27,7 +27,7 @@ use crate::{
     storage::{Storage, StorageError},
     stream::Streams,
     tasks::Tasks,
-    time::Uptime,
+    time::{RoughClock, Uptime},
     transport::{Endpoint, NodeId},
 };
 
@@ -54,6 +54,7 @@ pub(crate) struct Node {
     view_version: AtomicU64,
     lease_until: AtomicU64,
     started: Instant,
+    rough_clock: Option<RoughClock>,
     stopping: AtomicBool,
     ending: OnceLock<Ending>,
     rng: Mutex<ChaCha8Rng>,
@@ -83,6 +84,8 @@ impl Node {
             view_version: AtomicU64::new(0),
             lease_until: AtomicU64::new(0),
             started: Instant::now(),
+            // It reads the machine's clock, which a run that must replay cannot.
+            rough_clock: builder.seed.is_none().then(RoughClock::new),
             stopping: AtomicBool::new(false),
             ending: OnceLock::new(),
             rng: Mutex::new(rng),
@@ -93,6 +96,19 @@ impl Node {
     #[inline]
     pub fn uptime(&self) -> Uptime {
         Uptime(0).after(Instant::now().saturating_duration_since(self.started))
+    }
+
+    /// The uptime to within [`RoughClock::ERROR`], for each turn to read.
+    #[inline]
+    pub fn rough_uptime(&self) -> Uptime {
+        self.rough_clock.as_ref().map_or_else(|| self.uptime(), RoughClock::now)
+    }
+
+    /// Keeps the rough clock with tokio's, which a test may have paused or advanced.
+    pub fn set_rough_clock(&self) {
+        if let Some(clock) = &self.rough_clock {
+            clock.set(|| self.uptime());
+        }
     }
 
     pub fn instant(&self, at: Uptime) -> Instant {
@@ -184,6 +200,7 @@ impl Node {
     }
 
     pub fn extend_lease(&self, until: Uptime) {
+        self.set_rough_clock();
         if self.lease_until.fetch_max(until.0, Ordering::AcqRel) <= self.uptime().0 {
             self.membership.changed.notify_waiters();
         }

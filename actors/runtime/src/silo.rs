@@ -89,6 +89,7 @@ impl Silo {
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&self) {
+        self.node.set_rough_clock();
         self.node.tasks.resume();
     }
 

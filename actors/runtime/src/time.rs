@@ -1,6 +1,9 @@
 //! Wall clocks, intervals and schedules.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::atomic::{AtomicU64, Ordering},
+    time::{Duration, SystemTime},
+};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
@@ -64,6 +67,39 @@ impl Uptime {
 
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// The uptime as of the kernel's last tick, which is several times cheaper to read.
+pub(crate) struct RoughClock {
+    /// The kernel's time at an uptime of zero.
+    origin: AtomicU64,
+}
+
+impl RoughClock {
+    /// The longest tick of any kernel that it runs on.
+    pub const ERROR: Duration = Duration::from_millis(16);
+
+    pub fn new() -> Self {
+        Self { origin: AtomicU64::new(Self::kernel_nanos()) }
+    }
+
+    #[inline]
+    fn kernel_nanos() -> u64 {
+        let ticks = coarsetime::Instant::now_without_cache_update().as_ticks();
+        coarsetime::Duration::from_ticks(ticks).as_nanos()
+    }
+
+    #[inline]
+    pub fn now(&self) -> Uptime {
+        let origin = self.origin.load(Ordering::Relaxed);
+        Uptime(Self::kernel_nanos().wrapping_sub(origin))
+    }
+
+    pub fn set(&self, uptime: impl FnOnce() -> Uptime) {
+        // In this order, a pause between the two readings can only end a lease early.
+        let kernel = Self::kernel_nanos();
+        self.origin.store(kernel.wrapping_sub(uptime().0), Ordering::Relaxed);
     }
 }
 

@@ -129,7 +129,7 @@ impl Kind {
         if shard.slots.len() >= MIN_PURGE_LEN.max(4 * shard.len_after_purge) {
             self.purge_shard(&mut shard);
         }
-        let slot = Arc::new(Slot::new(self.clone(), key, worker));
+        let slot = Arc::new(Slot::new(self.clone(), key, worker, hash));
         if !self.node.has_ended() {
             shard.slots.insert_unique(hash, (hash, slot.clone()), |(hash, _)| *hash);
         }

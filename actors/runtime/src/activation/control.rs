@@ -88,7 +88,7 @@ impl Method<()> for Move {
             state.turns.close(DeactivationReason::Moved);
         }
         // This call follows the grain, and answers from wherever it lands.
-        let deadline = slot.deadline(node.uptime());
+        let deadline = slot.deadline();
         let (wake, landed) = Job::call::<(), Wake>((), deadline, Lineage::detached());
         slot.submit(wake, Launch::OnActor);
         landed

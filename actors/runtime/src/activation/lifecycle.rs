@@ -28,7 +28,7 @@ impl Slot {
                 self.node().budget.activated();
                 let mut state = self.state.lock();
                 state.turns.started(grain);
-                state.last_used = self.node().uptime();
+                state.last_used = self.node().rough_uptime();
                 state.turns.next()
             }
             Ok(None) => self.retire(None),

@@ -7,7 +7,11 @@ use loom::{
 };
 
 use super::turns::{Lent, Queued, Step, Turns};
-use crate::{Access, DeactivationReason, sync::Mutex, tasks::Pool};
+use crate::{
+    Access, DeactivationReason,
+    sync::Mutex,
+    tasks::pool::{Handover, Pool},
+};
 
 struct Call(Access);
 
@@ -27,7 +31,7 @@ struct Slot {
 
 impl Slot {
     fn cold() -> Arc<Self> {
-        let (turns, memory) = (Mutex::new(Turns::new()), UnsafeCell::new(()));
+        let (turns, memory) = (Mutex::new(Turns::new(0)), UnsafeCell::new(()));
         Arc::new(Self { turns, memory, served: Mutex::new(0), activations: Mutex::new(0) })
     }
 
@@ -115,6 +119,19 @@ fn loom_handing_a_suspended_turn_to_an_actor() {
 }
 
 #[test]
+fn loom_waking_a_turn_as_it_is_handed_over() {
+    loom::model(|| {
+        let handover = Arc::new(Mutex::new(Handover::default()));
+        let wakers = [handover.clone(), handover.clone()];
+        let wakers = wakers.map(|handover| thread::spawn(move || handover.lock().wake()));
+        let roused_by_caller = handover.lock().leave("turn", false).unwrap();
+        let roused =
+            wakers.map(|waker| waker.join().unwrap()).into_iter().chain([roused_by_caller]);
+        assert_eq!(roused.filter(|roused| *roused).count(), 1);
+    });
+}
+
+#[test]
 fn loom_enqueueing_against_deactivation() {
     loom::model(|| {
         let slot = Slot::active();
@@ -142,12 +159,12 @@ fn loom_racing_activations() {
 fn loom_retiring_an_actor() {
     loom::model(|| {
         let pool = Arc::new(Mutex::new(Pool::new(1)));
-        let (first, _) = pool.lock().lease(Some).unwrap();
+        let first = pool.lock().lease(Some).unwrap();
         let (actor_side, sweep_side) = (pool.clone(), pool.clone());
-        let actor = thread::spawn(move || actor_side.lock().give_back(first));
+        let actor = thread::spawn(move || actor_side.lock().give_back(first, first));
         let sweep = thread::spawn(move || sweep_side.lock().retire_idle());
-        let (_, busy) = pool.lock().lease(Some).unwrap();
-        assert!(actor.join().unwrap());
+        let busy = pool.lock().lease(Some).unwrap();
+        assert_eq!(actor.join().unwrap(), None);
         let retired = sweep.join().unwrap();
         assert!(!retired.contains(&busy), "an actor with work in its mailbox was stopped");
         let mut stopped = [retired, pool.lock().close()].concat();

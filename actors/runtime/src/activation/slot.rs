@@ -80,9 +80,10 @@ pub(crate) enum Launch {
 }
 
 impl Slot {
-    pub fn new(kind: Arc<Kind>, key: &str, worker: u16) -> Self {
+    pub fn new(kind: Arc<Kind>, key: &str, worker: u16, hash: u64) -> Self {
         let state = State {
-            turns: Turns::new(),
+            // Grains that are called in turn then use up their callers' budgets evenly.
+            turns: Turns::new(hash >> 40),
             here: false,
             route: None,
             activation: 0,
@@ -112,14 +113,15 @@ impl Slot {
         self.node().id.generation.wrapping_add(self.worker.into())
     }
 
-    #[inline]
-    pub fn deadline(&self, now: Uptime) -> Uptime {
-        now.after(self.kind.options.call_timeout)
+    /// When a call that is made now times out.
+    pub fn deadline(&self) -> Uptime {
+        self.node().uptime().after(self.kind.options.call_timeout)
     }
 
     /// Lends the grain to a caller, if it is here and free.
     #[inline]
-    pub fn enter(&self, access: Access, now: Uptime) -> Option<Lent> {
+    pub fn enter(&self, access: Access) -> Option<Lent> {
+        let now = self.node().rough_uptime();
         if !(self.kind.lends_to_callers && self.node().is_serving(now)) {
             return None;
         }
@@ -141,14 +143,14 @@ impl Slot {
         &self,
         grain: Option<Instance>,
         method: &'static str,
-        used_at: Option<Uptime>,
+        took_time: bool,
     ) -> Option<Step> {
         self.node().observe(|| Event::TurnEnded { grain: self.id(), method });
         let mut state = self.state.lock();
         state.turns.leave(grain);
         state.ticking = false;
-        if let Some(now) = used_at {
-            state.last_used = now;
+        if took_time {
+            state.last_used = self.node().rough_uptime();
         }
         state.turns.next()
     }
@@ -269,7 +271,7 @@ impl Slot {
             ended.unwrap_or_else(|panic| Outcome::MaybeRan(self.panicked(panic)))
         };
         // The grain is free before the caller hears, so that its next call can run inline.
-        let next = self.leave(Some(grain), job.method, (!ticking).then(|| self.node().uptime()));
+        let next = self.leave(Some(grain), job.method, !ticking);
         job.finish(outcome, self);
         next
     }

@@ -60,9 +60,9 @@ pub(crate) struct Turns<J, G> {
 }
 
 impl<J: Queued, G: Clone> Turns<J, G> {
-    pub fn new() -> Self {
+    pub fn new(epoch: u64) -> Self {
         let queue = VecDeque::new();
-        Self { queue, grain: None, epoch: 0, stage: Stage::Cold, closing: None, fresh: false }
+        Self { queue, grain: None, epoch, stage: Stage::Cold, closing: None, fresh: false }
     }
 
     /// Takes a turn now, if that overtakes nobody.

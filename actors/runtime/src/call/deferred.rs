@@ -60,6 +60,7 @@ impl<T, E> Deferred<T, E> {
         Self(State::Ready(result))
     }
 
+    #[inline]
     pub(crate) fn into_ready(self) -> std::result::Result<Result<T, E>, Self> {
         match self.0 {
             State::Ready(result) => Ok(result),

@@ -1,6 +1,14 @@
 //! The caller's side of a call, and the inline turn that makes most calls cheap.
 
-use std::{any::TypeId, fmt, marker::PhantomData, ops::Deref, pin::pin, sync::Arc, task::Poll};
+use std::{
+    any::TypeId,
+    fmt,
+    marker::PhantomData,
+    ops::Deref,
+    pin::pin,
+    sync::Arc,
+    task::{Poll, Waker},
+};
 
 use futures::FutureExt;
 use tokio::{task::coop, time::timeout_at};
@@ -15,6 +23,10 @@ use crate::{
     time::Uptime,
     transport::NodeId,
 };
+
+/// A task yields after 128 units of tokio's budget, and each yield rouses another thread, which
+/// costs as much as a hundred inline calls.
+const CALLS_PER_BUDGET_UNIT: u64 = 32;
 
 /// Names a grain, wherever it is and whether or not it is active. Every typed reference
 /// dereferences to one.
@@ -58,7 +70,7 @@ impl<G: Grain> GrainRef<G> {
     /// # Errors
     /// If it is refused at once, as when the grain is here and its queue is full.
     pub fn tell<M: Method<G>>(&self, args: M::Args) -> Result<()> {
-        let deadline = self.slot.deadline(self.slot.node().uptime());
+        let deadline = self.slot.deadline();
         let (job, reply) = Job::call::<G, M>(args, deadline, Lineage::detached());
         submit(&self.slot, self.native, job, Launch::OnActor);
         match reply.wait().now_or_never() {
@@ -131,26 +143,29 @@ async fn call<G: 'static, M: Method<G>>(
     native: bool,
     args: M::Args,
 ) -> Result<M::Ok, M::Err> {
-    let lineage = Lineage::current();
-    let mut watch = Watch::begin(slot, M::NAME, &lineage);
-    let now = slot.node().uptime();
-    let lent = if native && M::INLINE { slot.enter(M::ACCESS, now) } else { None };
+    let mut watch = Watch::begin(slot, M::NAME);
+    let lent = if native && M::INLINE { slot.enter(M::ACCESS) } else { None };
+    let pays = lent.as_ref().is_none_or(|lent| lent.epoch.is_multiple_of(CALLS_PER_BUDGET_UNIT));
+    let mut deadline = None;
     let reply = match lent {
-        Some(lent) => take_turn::<G, M>(slot, lent, args, lineage),
+        Some(lent) => take_turn::<G, M>(slot, lent, args),
         None => {
-            let (job, reply) = Job::call::<G, M>(args, slot.deadline(now), lineage);
+            let deadline = *deadline.insert(slot.deadline());
+            let (job, reply) = Job::call::<G, M>(args, deadline, Lineage::current());
             submit(slot, native, job, Launch::Inline);
             reply
         }
     };
     let result = match reply.into_ready() {
         Ok(result) => result,
-        Err(reply) => wait(slot, reply, slot.deadline(now)).await,
+        Err(reply) => wait(slot, reply, deadline).await,
     };
     watch.end(|| Outcome::of(&result));
     // A loop of inline calls must not starve its thread. Yielding before the call was sent could
     // reorder calls that a caller polls together.
-    coop::consume_budget().await;
+    if pays {
+        coop::consume_budget().await;
+    }
     result
 }
 
@@ -166,10 +181,9 @@ fn take_turn<G: 'static, M: Method<G>>(
     slot: &Arc<Slot>,
     Lent { mut grain, epoch }: Lent,
     args: M::Args,
-    lineage: Lineage,
 ) -> Deferred<M::Ok, M::Err> {
     slot.turn_started(M::NAME);
-    let (frame, own) = (Frame::turn(slot, epoch, lineage), slot.clone());
+    let (frame, own) = (Frame::turn(slot, epoch, Lineage::current()), slot.clone());
     let mut turn = Box::pin(async move {
         let reply = M::run(Turn::new(&mut grain, &own), args).await;
         (grain, reply)
@@ -178,18 +192,18 @@ fn take_turn<G: 'static, M: Method<G>>(
         Ok((grain, reply)) => (Some(grain), reply),
         Err(panic) => (None, Deferred::verbatim(Err(Error::MaybeRan(slot.panicked(panic))))),
     };
-    if let Poll::Ready(ended) = poll_inline(|cx| frame.poll(turn.as_mut(), cx)) {
+    if let Poll::Ready(ended) = poll_inline(Waker::noop(), |cx| frame.poll(turn.as_mut(), cx)) {
         let (grain, reply) = settle(slot, ended);
-        if let Some(step) = slot.leave(grain, M::NAME, None) {
+        if let Some(step) = slot.leave(grain, M::NAME, false) {
             slot.launch(step, Launch::OnActor);
         }
         return reply;
     }
     let (promise, deferred) = Deferred::new();
     let (own, span) = (slot.clone(), Span::current());
-    slot.node().tasks.hand_over(Box::pin(async move {
+    slot.node().tasks.hand_over_when_woken(Box::pin(async move {
         let (grain, reply) = settle(&own, frame.run(turn).instrument(span).await);
-        let next = own.leave(grain, M::NAME, Some(own.node().uptime()));
+        let next = own.leave(grain, M::NAME, true);
         promise.forward(reply);
         if let Some(step) = next {
             Box::pin(own.drive(step)).await;
@@ -198,12 +212,13 @@ fn take_turn<G: 'static, M: Method<G>>(
     deferred
 }
 
-async fn wait<T, E>(slot: &Slot, reply: Deferred<T, E>, deadline: Uptime) -> Result<T, E> {
+async fn wait<T, E>(slot: &Slot, reply: Deferred<T, E>, deadline: Option<Uptime>) -> Result<T, E> {
     let mut reply = pin!(reply.wait());
     if let Some(result) = reply.as_mut().now_or_never() {
         return result;
     }
-    if let Ok(result) = timeout_at(slot.node().instant(deadline), reply.as_mut()).await {
+    let deadline = slot.node().instant(deadline.unwrap_or_else(|| slot.deadline()));
+    if let Ok(result) = timeout_at(deadline, reply.as_mut()).await {
         return result;
     }
     // If the call is still queued here, this refuses it, and the caller learns that it did not run.
@@ -216,10 +231,10 @@ struct Watch<'a>(Option<(&'a Slot, u64)>);
 
 impl<'a> Watch<'a> {
     #[inline]
-    fn begin(slot: &'a Slot, method: &'static str, lineage: &Lineage) -> Self {
+    fn begin(slot: &'a Slot, method: &'static str) -> Self {
         let node = slot.node();
         Self(node.observer.as_ref().map(|observer| {
-            let (call, caller) = (node.next_id(), lineage.caller());
+            let (call, caller) = (node.next_id(), Lineage::current().caller());
             observer.event(Event::Called { call, caller, grain: slot.id(), method });
             (slot, call)
         }))

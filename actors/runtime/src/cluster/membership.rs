@@ -20,7 +20,7 @@ use crate::{
     node::Node,
     observe::Event,
     storage::{Batch, ETag, MEMBERSHIP_KEY, StorageError, format},
-    time::{Uptime, retry_delay},
+    time::{RoughClock, Uptime, retry_delay},
     transport::NodeId,
 };
 
@@ -232,7 +232,7 @@ impl Node {
     /// Removes a dead silo from the table, once it can no longer be serving.
     async fn bury(self: Arc<Self>, dead: NodeId, lease: Duration) {
         // The margin allows for clocks that run at different rates.
-        sleep(lease + lease / 50).await;
+        sleep(lease + lease / 50 + RoughClock::ERROR).await;
         while self.edit_view(|view| view.remove(&dead)).await.is_err() {
             sleep(lease / 4).await;
         }

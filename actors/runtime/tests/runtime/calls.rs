@@ -229,7 +229,7 @@ async fn a_hot_caller_lets_other_tasks_run(sim: Sim) -> Result<()> {
     let (_, counter) = hosted(&cluster, "c").await?;
     let other = log.clone();
     tokio::spawn(async move { other.add("other task") });
-    for _ in 0..1000 {
+    for _ in 0..5000 {
         counter.get().await?;
     }
     assert_eq!(log.lines(), ["other task"]);

@@ -3,17 +3,18 @@
 //! A grain whose turn suspends borrows a ractor actor, and gives it back when its queue is empty.
 //! Memory therefore follows the number of busy grains, not of active ones.
 
+pub(crate) mod pool;
+
 use std::{
     cell::Cell,
-    collections::BTreeMap,
     future::poll_fn,
     mem,
     pin::{Pin, pin},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
-    task::{self, Poll, Waker},
+    task::{self, Poll, Wake, Waker},
 };
 
 use futures::future::BoxFuture;
@@ -21,7 +22,10 @@ use ractor::{ActorProcessingErr, ActorRef, ActorRuntime};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
+use self::pool::{Handover, Pool};
 use crate::sync::Mutex;
+
+type Work = BoxFuture<'static, ()>;
 
 /// Turns nest on the caller's stack up to this depth, and then move to an actor.
 const MAX_INLINE_DEPTH: u8 = 16;
@@ -31,22 +35,33 @@ const MAX_IDLE_ACTORS: usize = 1024;
 
 thread_local!(static INLINE_DEPTH: Cell<u8> = const { Cell::new(0) });
 
-/// Polls once on the caller's stack, unless that stack is already deep. Whoever takes over a
-/// pending future polls it again at once, so no waker is needed here.
-pub(crate) fn poll_inline<T>(poll: impl FnOnce(&mut task::Context<'_>) -> Poll<T>) -> Poll<T> {
+/// Polls once on the caller's stack, unless that stack is already deep.
+#[inline]
+pub(crate) fn poll_inline<T>(
+    waker: &Waker,
+    poll: impl FnOnce(&mut task::Context<'_>) -> Poll<T>,
+) -> Poll<T> {
     let depth = INLINE_DEPTH.get();
     if depth >= MAX_INLINE_DEPTH {
+        waker.wake_by_ref();
         return Poll::Pending;
     }
     INLINE_DEPTH.set(depth + 1);
-    let polled = poll(&mut task::Context::from_waker(Waker::noop()));
+    let polled = poll(&mut task::Context::from_waker(waker));
     INLINE_DEPTH.set(depth);
     polled
 }
 
-/// Suspends if this is an inline poll, so that the rest of the future runs on an actor.
+/// Yields if this is an inline poll, so that the rest of the future runs on an actor.
 pub(crate) async fn leave_caller() {
-    poll_fn(|_| if INLINE_DEPTH.get() > 0 { Poll::Pending } else { Poll::Ready(()) }).await;
+    poll_fn(|cx| {
+        if INLINE_DEPTH.get() == 0 {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }
 
 pub(crate) struct Tasks {
@@ -55,7 +70,7 @@ pub(crate) struct Tasks {
     halted: AtomicBool,
     ended: CancellationToken,
     frozen: Mutex<Vec<Waker>>,
-    actors: Mutex<Pool<Worker>>,
+    actors: Mutex<Pool<Arc<Worker>>>,
 }
 
 impl Tasks {
@@ -82,28 +97,50 @@ impl Tasks {
     }
 
     /// Starts a grain's work on the caller, and moves it to an actor if it suspends.
-    pub fn start(self: &Arc<Self>, mut work: BoxFuture<'static, ()>) {
-        if self.is_halted() || poll_inline(|cx| work.as_mut().poll(cx)).is_pending() {
+    pub fn start(self: &Arc<Self>, mut work: Work) {
+        if self.is_halted() {
             self.hand_over(work);
+        } else if poll_inline(Waker::noop(), |cx| work.as_mut().poll(cx)).is_pending() {
+            self.hand_over_when_woken(work);
         }
     }
 
     /// Runs a grain's work on an actor.
-    pub fn hand_over(self: &Arc<Self>, work: BoxFuture<'static, ()>) {
-        let worker = self.actors.lock().lease(|id| self.spawn_actor(id));
-        if let Some((_, worker)) = worker {
-            *worker.work.lock() = Some(work);
-            // This fails only if the node has just ended, and then the work is meant to be dropped.
-            let _ = worker.actor.cast(());
+    pub fn hand_over(self: &Arc<Self>, work: Work) {
+        if let Some(worker) = self.lease() {
+            worker.leave(work, true);
         }
     }
 
-    fn spawn_actor(self: &Arc<Self>, id: u64) -> Option<Worker> {
+    /// Gives suspended work to an actor, which sleeps on until the work can continue. Waking it at
+    /// once, beside the task that the work waits for, makes tokio rouse another thread.
+    pub fn hand_over_when_woken(self: &Arc<Self>, mut work: Work) {
+        let Some(worker) = self.lease() else { return };
+        match poll_inline(&Waker::from(worker.clone()), |cx| work.as_mut().poll(cx)) {
+            Poll::Pending => worker.leave(work, false),
+            Poll::Ready(()) => self.give_back(worker),
+        }
+    }
+
+    fn lease(self: &Arc<Self>) -> Option<Arc<Worker>> {
+        let worker = self.actors.lock().lease(|id| self.spawn_actor(id))?;
+        worker.inbox.lock().reset();
+        Some(worker)
+    }
+
+    fn give_back(&self, worker: Arc<Worker>) {
+        let unwanted = self.actors.lock().give_back(worker.id, worker);
+        if let Some(worker) = unwanted {
+            worker.actor.stop(None);
+        }
+    }
+
+    fn spawn_actor(self: &Arc<Self>, id: u64) -> Option<Arc<Worker>> {
         let _runtime = self.runtime.enter();
-        let work = Arc::new(Mutex::new(None));
-        let runner = Runner { id, tasks: self.clone(), work: Arc::clone(&work) };
+        let own = Arc::new(OnceLock::new());
+        let runner = Runner { tasks: self.clone(), worker: Arc::clone(&own) };
         let (actor, _) = ActorRuntime::spawn_instant(None, runner, ()).ok()?;
-        Some(Worker { actor, work })
+        Some(own.get_or_init(|| Arc::new(Worker { id, actor, inbox: Mutex::default() })).clone())
     }
 
     pub fn retire_idle_actors(&self) {
@@ -152,7 +189,10 @@ impl Tasks {
         self.pause();
         self.ended.cancel();
         let workers = self.actors.lock().close();
-        workers.iter().for_each(|worker| worker.actor.kill());
+        for worker in workers {
+            worker.actor.kill();
+            let _unstarted = worker.inbox.lock().close();
+        }
     }
 
     pub async fn ended(&self) {
@@ -160,84 +200,54 @@ impl Tasks {
     }
 }
 
-#[derive(Clone)]
 struct Worker {
+    id: u64,
     actor: ActorRef<()>,
     /// The work travels beside the mailbox, because with ractor's `cluster` feature, which any
     /// crate in a build can turn on, a message must be serializable.
-    work: Arc<Mutex<Option<BoxFuture<'static, ()>>>>,
+    inbox: Mutex<Handover<Work>>,
+}
+
+impl Worker {
+    fn leave(&self, work: Work, is_ready: bool) {
+        let left = self.inbox.lock().leave(work, is_ready);
+        self.rouse_if(left.unwrap_or(false));
+    }
+
+    fn rouse_if(&self, has_work: bool) {
+        if has_work {
+            // This fails only if the node has just ended, and then the work is meant to be dropped.
+            let _ = self.actor.cast(());
+        }
+    }
+}
+
+impl Wake for Worker {
+    fn wake(self: Arc<Self>) {
+        let has_work = self.inbox.lock().wake();
+        self.rouse_if(has_work);
+    }
 }
 
 struct Runner {
-    id: u64,
     tasks: Arc<Tasks>,
-    work: Arc<Mutex<Option<BoxFuture<'static, ()>>>>,
+    worker: Arc<OnceLock<Arc<Worker>>>,
 }
 
 #[ractor::actor(message = ())]
 impl Runner {
     async fn handle(
         &self,
-        myself: ActorRef<()>,
-        _wake: (),
+        _myself: ActorRef<()>,
+        _rouse: (),
         _state: &mut (),
     ) -> Result<(), ActorProcessingErr> {
-        let work = self.work.lock().take();
+        let Some(worker) = self.worker.get() else { return Ok(()) };
+        let work = worker.inbox.lock().take();
         if let Some(mut work) = work {
             self.tasks.gate(work.as_mut()).await;
-        }
-        if !self.tasks.actors.lock().give_back(self.id) {
-            myself.stop(None);
+            self.tasks.give_back(worker.clone());
         }
         Ok(())
-    }
-}
-
-/// Which actors exist, and which of them are free. Only a free one is ever stopped, because
-/// ractor drops whatever is in the mailbox of an actor that stops.
-pub(crate) struct Pool<W> {
-    all: BTreeMap<u64, W>,
-    idle: Vec<u64>,
-    max_idle: usize,
-    next_id: u64,
-    closed: bool,
-}
-
-impl<W: Clone> Pool<W> {
-    pub fn new(max_idle: usize) -> Self {
-        Self { all: BTreeMap::new(), idle: Vec::new(), max_idle, next_id: 0, closed: false }
-    }
-
-    pub fn lease(&mut self, spawn: impl FnOnce(u64) -> Option<W>) -> Option<(u64, W)> {
-        if self.closed {
-            return None;
-        }
-        if let Some(id) = self.idle.pop() {
-            return Some((id, self.all.get(&id)?.clone()));
-        }
-        self.next_id += 1;
-        let worker = spawn(self.next_id)?;
-        self.all.insert(self.next_id, worker.clone());
-        Some((self.next_id, worker))
-    }
-
-    /// Returns whether the actor is kept.
-    pub fn give_back(&mut self, id: u64) -> bool {
-        let keep = !self.closed && self.idle.len() < self.max_idle;
-        if keep {
-            self.idle.push(id);
-        } else {
-            self.all.remove(&id);
-        }
-        keep
-    }
-
-    pub fn retire_idle(&mut self) -> Vec<W> {
-        self.idle.drain(..).filter_map(|id| self.all.remove(&id)).collect()
-    }
-
-    pub fn close(&mut self) -> Vec<W> {
-        self.closed = true;
-        mem::take(&mut self.all).into_values().collect()
     }
 }
