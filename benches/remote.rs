@@ -100,6 +100,9 @@ async fn remote_grains(security: Security) -> Result<([Silo; 2], Arc<[CounterRef
     let builder = Silo::builder().storage(Arc::new(Memory::default())).transport(Arc::new(tcp));
     let builder = builder.grain::<Counter>();
     let (near, far) = (builder.clone().start().await?, builder.start().await?);
+    while near.members().len() < 2 {
+        tokio::task::yield_now().await;
+    }
     let mut grains = Vec::new();
     for key in 0..GRAINS as u64 {
         let grain = near.grain::<Counter>(key);
