@@ -9,13 +9,16 @@ use grainery::{
     tcp::{Security, Tcp, Tls},
 };
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
-use tokio::task::JoinSet;
+use tokio::{
+    runtime::{Builder, Runtime},
+    task::JoinSet,
+};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 
 const CALLERS: usize = 256;
 const GRAINS: usize = 1000;
-const CALLS_EACH: usize = 2000;
+const CALLS_EACH: usize = 1000;
 const ROUNDS: usize = 7;
 
 #[derive(Grain)]
@@ -95,14 +98,15 @@ async fn calls_per_second(targets: &Arc<[impl Target]>) -> f64 {
 }
 
 /// Two silos, and references on the first to grains that live on the second.
-async fn remote_grains(security: Security) -> Result<([Silo; 2], Arc<[CounterRef]>)> {
+async fn remote_grains(
+    security: Security,
+    far_runtime: &Runtime,
+) -> Result<([Silo; 2], Arc<[CounterRef]>)> {
     let tcp = Tcp::new("a secret for the benchmark", security).listen("127.0.0.1:0".parse()?);
     let builder = Silo::builder().storage(Arc::new(Memory::default())).transport(Arc::new(tcp));
     let builder = builder.grain::<Counter>();
-    let (near, far) = (builder.clone().start().await?, builder.start().await?);
-    while near.members().len() < 2 {
-        tokio::task::yield_now().await;
-    }
+    let far = far_runtime.spawn(builder.clone().start()).await??;
+    let near = builder.start().await?;
     let mut grains = Vec::new();
     for key in 0..GRAINS as u64 {
         let grain = near.grain::<Counter>(key);
@@ -113,30 +117,40 @@ async fn remote_grains(security: Security) -> Result<([Silo; 2], Arc<[CounterRef
     Ok(([near, far], grains.into()))
 }
 
-#[tokio::main(worker_threads = 2)]
-async fn main() -> Result {
+async fn bare_actors() -> Result<Arc<[impl Target]>> {
     let mut actors = Vec::new();
     for _ in 0..GRAINS {
         actors.push(Actor::spawn(None, Bare, ()).await?.0);
     }
-    let actors: Arc<[_]> = actors.into();
+    Ok(actors.into())
+}
+
+fn runtime(workers: usize) -> Result<Runtime> {
+    Ok(Builder::new_multi_thread().worker_threads(workers).enable_all().build()?)
+}
+
+fn main() -> Result {
+    let (shared, first, second) = (runtime(2)?, runtime(1)?, runtime(1)?);
+    let actors = shared.block_on(bare_actors())?;
     let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
     let (certificate, key) = (own.cert.pem(), own.signing_key.serialize_pem());
     let tls =
         Tls::trusting(certificate.as_bytes())?.identity(certificate.as_bytes(), key.as_bytes())?;
 
-    for (name, security) in [("plaintext", Security::Plaintext), ("TLS", Security::Tls(tls))] {
-        let (_silos, grains) = remote_grains(security).await?;
-        let mut pairs = Vec::new();
-        for _ in 0..ROUNDS {
-            pairs.push((calls_per_second(&grains).await, calls_per_second(&actors).await));
-        }
+    for (name, security, near, far) in [
+        ("a worker each, as in two processes", Security::Plaintext, &first, &second),
+        ("the same with TLS", Security::Tls(tls), &first, &second),
+        ("sharing two workers", Security::Plaintext, &shared, &shared),
+    ] {
+        let (_silos, grains) = near.block_on(remote_grains(security, far))?;
+        let round = |_| {
+            (near.block_on(calls_per_second(&grains)), shared.block_on(calls_per_second(&actors)))
+        };
+        let mut pairs: Vec<_> = (0..ROUNDS).map(round).collect();
         pairs.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
         let (remote, local) = pairs[ROUNDS / 2];
-        println!(
-            "{CALLERS} callers, silo to silo, {name}: {remote:.0} calls/s, {:.2}x ractor's local {local:.0}",
-            remote / local
-        );
+        let ratio = remote / local;
+        println!("{name:<36}{remote:>9.0} calls/s  {ratio:.2}x ractor's local {local:.0}");
     }
     Ok(())
 }

@@ -2,9 +2,9 @@
 
 use std::{collections::VecDeque, sync::PoisonError};
 
-#[cfg(grainery_loom)]
+#[cfg(all(test, grainery_loom))]
 use loom::sync::{Condvar, Mutex, MutexGuard, RwLock};
-#[cfg(not(grainery_loom))]
+#[cfg(not(all(test, grainery_loom)))]
 use std::sync::{Condvar, Mutex, MutexGuard, RwLock};
 
 use bytes::Bytes;
