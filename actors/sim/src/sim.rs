@@ -29,8 +29,8 @@ const EPOCH: Duration = Duration::from_secs(1_893_456_000);
 /// How long nothing must happen for a simulation to count as settled.
 const QUIET: Duration = Duration::from_millis(100);
 
-/// How long settling or recovering may take.
-const CALMING_LIMIT: Duration = Duration::from_secs(600);
+/// How long settling may take.
+const SETTLING_LIMIT: Duration = Duration::from_secs(600);
 
 /// How many scheduler rounds `advance` gives the work that falls due as it ends.
 const LAST_ROUNDS: usize = 100;
@@ -120,7 +120,7 @@ impl Sim {
     /// # Panics
     /// If that takes more than ten minutes, as it will beside a timer that ticks every 50 ms.
     pub async fn settle(&self) {
-        let limit = Instant::now() + CALMING_LIMIT;
+        let limit = Instant::now() + SETTLING_LIMIT;
         loop {
             let before = self.0.recorder.count();
             sleep(QUIET).await;
@@ -128,7 +128,7 @@ impl Sim {
                 return;
             }
             let waits = || self.0.recorder.activity().waits();
-            assert!(Instant::now() < limit, "still busy after {CALMING_LIMIT:?}{}", waits());
+            assert!(Instant::now() < limit, "still busy after {SETTLING_LIMIT:?}{}", waits());
         }
     }
 
@@ -183,24 +183,7 @@ impl Sim {
         self.heal();
         let clusters = self.clusters();
         clusters.iter().for_each(Cluster::mend);
-        let recoveries = clusters.iter().map(async |cluster| {
-            let (began, needed) = (Instant::now(), cluster.verdict_time());
-            let (mut whole_since, mut restarted) = (began, Ok(()));
-            while whole_since.elapsed() < needed {
-                sleep(needed / 20).await;
-                if !cluster.is_whole() {
-                    if began.elapsed() > CALMING_LIMIT {
-                        let name = cluster.name();
-                        return restarted
-                            .and(Err(Error::failed(format!("{name} did not recover"))));
-                    }
-                    restarted = cluster.start_all().await;
-                    whole_since = Instant::now();
-                }
-            }
-            Ok(())
-        });
-        join_all(recoveries).await.into_iter().collect()
+        join_all(clusters.iter().map(Cluster::regroup)).await.into_iter().collect()
     }
 
     /// Adds a line to the trace.
@@ -284,7 +267,7 @@ impl Sim {
 const POLLS: u32 = 1000;
 
 /// Looks often at first, and then ever more rarely, so that it overshoots by an eighth at most.
-pub(crate) async fn poll_until(within: Duration, mut condition: impl AsyncFnMut() -> bool) -> bool {
+async fn poll_until(within: Duration, mut condition: impl AsyncFnMut() -> bool) -> bool {
     let began = Instant::now();
     let polling = async {
         while !condition().await {

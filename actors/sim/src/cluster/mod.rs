@@ -3,6 +3,7 @@
 mod builder;
 mod grains;
 mod life;
+mod recovery;
 mod silos;
 
 use std::{fmt, sync::Arc};

@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use futures::future::{AbortHandle, Abortable, join_all};
 use grainery_runtime::{Ending, Error, Fault, Result, SiloBuilder, transport::NodeId};
 use rand::Rng;
+use tokio::time::{Instant, sleep};
 
 use super::{Cluster, Intent, Life, Machine, Node, Skew};
-use crate::{Hosts, Links, SiloId, What, disk::Mount, net::Socket, sim::poll_until};
+use crate::{Hosts, Links, SiloId, What, disk::Mount, net::Socket};
 
 /// How long a start waits for the other silos to hear of it, should a fault keep the
 /// news from them.
-const NEWS_LIMIT: Duration = Duration::from_secs(5);
+const NEWS_LIMIT: Duration = Duration::from_secs(4);
 
 impl Cluster {
     /// Starts one more silo.
@@ -101,7 +102,17 @@ impl Cluster {
     }
 
     pub(super) async fn boot(&self, silos: usize) -> Result<()> {
-        self.start_together((0..silos).map(|_| self.add_machine()).collect()).await?;
+        let silos: Vec<_> = (0..silos).map(|_| self.add_machine()).collect();
+        // Silos that join at once conflict and retry, which is worth testing but slower.
+        let at_once = self.0.dice.lock().chance(0.25);
+        if at_once {
+            self.start_together(silos).await?;
+        } else {
+            for silo in &silos {
+                self.start(*silo).await?;
+            }
+            self.spread_news(silos).await;
+        }
         self.start(self.client_id()).await
     }
 
@@ -110,56 +121,19 @@ impl Cluster {
         self.start_down(|machine| machine.intent != Intent::Retire).await
     }
 
-    /// Starts the silos that are down though nobody asked for it: evicted, or failed to start.
-    pub(crate) async fn revive(&self) -> Result<()> {
-        self.start_down(|machine| machine.intent == Intent::Run && machine.starting.is_none()).await
-    }
-
-    /// Ends the faults of the disk, the clocks and paused silos.
-    pub(crate) fn mend(&self) {
-        self.disk().heal();
-        for host in self.hosts_where(|_| true) {
-            self.resume(host);
-            self.set_clock_right(host);
-        }
-    }
-
     pub(crate) fn set_clock_right(&self, silo: SiloId) {
         if self.machine(silo).skew != Skew::default() {
             self.skew(silo, Skew::default(), "clock is right".to_owned());
         }
     }
 
-    /// Whether no silo is down by accident, and every silo's view lists just the running ones.
-    pub(crate) fn is_whole(&self) -> bool {
-        let down =
-            |machine: &Machine| machine.intent != Intent::Retire && machine.running().is_none();
-        self.hosts_where(down).is_empty() && {
-            let mut running: Vec<_> = self.all_running().iter().map(|(_, s)| s.id()).collect();
-            running.sort();
-            self.views().all(|mut view| {
-                view.sort();
-                // With no silo left, there is nobody to strike the dead from the table.
-                view == running || running.is_empty()
-            })
-        }
-    }
-
-    /// The longest that a silo can go on after a fault has doomed it.
-    pub(crate) fn verdict_time(&self) -> Duration {
-        let mut time = Duration::ZERO;
-        if let Some(blueprint) = self.0.blueprint.lock().clone() {
-            let _copy = blueprint.silo.clone().options(|o| time = o.probe_timeout + o.lease);
-        }
-        time
-    }
-
-    fn views(&self) -> impl Iterator<Item = Vec<NodeId>> {
+    /// The members as each silo that is awake sees them.
+    pub(super) fn views(&self) -> impl Iterator<Item = Vec<NodeId>> {
         let awake = self.silos_where(|machine| !machine.paused);
         awake.into_iter().filter_map(|host| Some(self.running(host)?.members()))
     }
 
-    async fn start_down(&self, wanted: impl Fn(&Machine) -> bool) -> Result<()> {
+    pub(super) async fn start_down(&self, wanted: impl Fn(&Machine) -> bool) -> Result<()> {
         let down = self.hosts_where(|machine| wanted(machine) && machine.running().is_none());
         self.start_together(down).await
     }
@@ -167,11 +141,20 @@ impl Cluster {
     async fn start_together(&self, hosts: Vec<SiloId>) -> Result<()> {
         let starts = join_all(hosts.iter().map(|host| self.start(*host))).await;
         starts.into_iter().collect::<Result<()>>()?;
+        self.spread_news(hosts).await;
+        Ok(())
+    }
+
+    /// Waits until every silo knows of these, which have just started.
+    async fn spread_news(&self, hosts: Vec<SiloId>) {
         let silos = hosts.into_iter().filter(|host| !host.is_client());
         let started: Vec<_> = silos.filter_map(|silo| Some(self.running(silo)?.id())).collect();
-        let known = async || self.views().all(|view| started.iter().all(|id| view.contains(id)));
-        let _kept_by_a_fault = poll_until(NEWS_LIMIT, known).await;
-        Ok(())
+        let (limit, mut pause) = (Instant::now() + NEWS_LIMIT, Duration::from_millis(1));
+        let is_known = || self.views().all(|view| started.iter().all(|id| view.contains(id)));
+        while !is_known() && Instant::now() < limit {
+            sleep(pause).await;
+            pause *= 2;
+        }
     }
 
     async fn start(&self, host: SiloId) -> Result<()> {

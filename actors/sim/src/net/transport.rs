@@ -1,60 +1,60 @@
 //! Carries the runtime's frames over the simulated network, failing the way TCP does.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-    sync::Arc,
-};
+use std::{io, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use grainery_runtime::transport::{Congested, Endpoint, Inbox, NodeId, Refusal, Transport};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::Network;
 use crate::SiloId;
 
-/// The addresses of one cluster.
+/// The addresses of one cluster, each with the node that bound it last.
 pub(crate) struct Lan {
     network: Arc<Network>,
-    ports: Mutex<BTreeMap<Arc<str>, Port>>,
+    ports: RwLock<Vec<Arc<Port>>>,
 }
 
+/// One run of a node, as the network knows it.
 struct Port {
     host: SiloId,
-    bound: Option<Binding>,
+    id: NodeId,
+    /// `None` once it has closed.
+    open: Mutex<Option<Open>>,
 }
 
-struct Binding {
-    generation: u64,
+struct Open {
     inbox: Arc<dyn Inbox>,
-    /// Who hears of it when this node goes away.
-    peers: BTreeSet<SiloId>,
+    /// Those who have sent to it, and so will hear when it goes away.
+    peers: Vec<Arc<Port>>,
 }
 
 impl Lan {
     pub(crate) fn new(network: Arc<Network>) -> Arc<Self> {
-        Arc::new(Self { network, ports: Mutex::default() })
+        Arc::new(Self { network, ports: RwLock::default() })
+    }
+}
+
+impl Port {
+    fn tell(&self, news: impl FnOnce(&dyn Inbox)) {
+        let inbox = self.open.lock().as_ref().map(|open| open.inbox.clone());
+        if let Some(inbox) = inbox {
+            news(&*inbox);
+        }
     }
 
-    fn inbox(&self, node: &NodeId) -> Option<Arc<dyn Inbox>> {
-        let ports = self.ports.lock();
-        let bound = ports.get(&node.address)?.bound.as_ref()?;
-        (bound.generation == node.generation).then(|| bound.inbox.clone())
-    }
-
-    /// Tells whatever runs on `host` that its connection to `gone` has broken.
-    fn reset(self: &Arc<Self>, gone: &Connection, host: SiloId) {
-        let (lan, peer) = (self.clone(), gone.id.clone());
-        self.network.signal(gone.host, host, move || {
-            let ports = lan.ports.lock();
-            let port = ports.values().find(|port| port.host == host);
-            let inbox = port.and_then(|port| Some(port.bound.as_ref()?.inbox.clone()));
-            drop(ports);
-            if let Some(inbox) = inbox {
-                inbox.broken(&peer);
-            }
-        });
+    fn accept(&self, caller: &Arc<Self>, wanted: &NodeId) -> Result<(), Refusal> {
+        let mut open = self.open.lock();
+        let peers = &mut open.as_mut().ok_or(Refusal::Refused)?.peers;
+        if self.id.generation != wanted.generation {
+            return Err(Refusal::Gone);
+        }
+        if !peers.iter().any(|peer| Arc::ptr_eq(peer, caller)) {
+            peers.retain(|earlier| earlier.host != caller.host);
+            peers.push(caller.clone());
+        }
+        Ok(())
     }
 }
 
@@ -68,68 +68,54 @@ pub(crate) struct Socket {
 impl Transport for Socket {
     async fn bind(&self, generation: u64, inbox: Arc<dyn Inbox>) -> io::Result<Arc<dyn Endpoint>> {
         let id = NodeId { address: self.host.to_string().into(), generation };
-        let bound = Some(Binding { generation, inbox, peers: BTreeSet::new() });
-        let port = Port { host: self.host, bound };
-        let _replaced = self.lan.ports.lock().insert(id.address.clone(), port);
-        Ok(Arc::new(Connection { lan: self.lan.clone(), host: self.host, id }))
+        let open = Mutex::new(Some(Open { inbox, peers: Vec::new() }));
+        let port = Arc::new(Port { host: self.host, id, open });
+        let mut ports = self.lan.ports.write();
+        ports.retain(|port| port.host != self.host);
+        ports.push(port.clone());
+        Ok(Arc::new(Bound { lan: self.lan.clone(), port }))
     }
 }
 
-#[derive(Clone)]
-struct Connection {
+struct Bound {
     lan: Arc<Lan>,
-    host: SiloId,
-    id: NodeId,
+    port: Arc<Port>,
 }
 
-impl Connection {
-    /// Finds the host at `to`'s address, and connects to it unless it refuses.
-    fn dial(&self, to: &NodeId) -> (SiloId, Option<Refusal>) {
-        let mut ports = self.lan.ports.lock();
-        let Some(port) = ports.get_mut(&to.address) else {
-            return (self.host, Some(Refusal::Refused));
-        };
-        let refusal = match &mut port.bound {
-            Some(bound) if bound.generation == to.generation => {
-                bound.peers.insert(self.host);
-                None
-            }
-            Some(_) => Some(Refusal::Gone),
-            None => Some(Refusal::Refused),
-        };
-        (port.host, refusal)
-    }
-
-    fn bounce(self, host: SiloId, to: NodeId, frame: Bytes, refusal: Refusal) {
-        let network = self.lan.network.clone();
-        network.signal(host, self.host, move || {
-            if let Some(inbox) = self.lan.inbox(&self.id) {
-                inbox.undelivered(&to, frame, refusal);
-            }
+impl Bound {
+    /// Brings a frame back after a round trip to the host that refused it.
+    fn bounce(&self, host: SiloId, to: NodeId, frame: Bytes, refusal: Refusal) {
+        let (network, sender) = (self.lan.network.clone(), self.port.clone());
+        self.lan.network.signal(sender.host, host, move || {
+            network.signal(host, sender.host, move || {
+                sender.tell(|inbox| inbox.undelivered(&to, frame, refusal));
+            });
         });
     }
 }
 
 #[async_trait]
-impl Endpoint for Connection {
+impl Endpoint for Bound {
     fn id(&self) -> NodeId {
-        self.id.clone()
+        self.port.id.clone()
     }
 
     fn send(&self, to: &NodeId, frame: Bytes) -> Result<(), Congested> {
-        if self.lan.inbox(&self.id).is_none() {
+        if self.port.open.lock().is_none() {
             return Ok(());
         }
-        let (host, refusal) = self.dial(to);
-        let (network, sender, to) = (&self.lan.network, self.clone(), to.clone());
-        if let Some(refusal) = refusal {
-            network.signal(self.host, host, move || sender.bounce(host, to, frame, refusal));
+        let port = self.lan.ports.read().iter().find(|port| port.id.address == to.address).cloned();
+        let Some(receiver) = port else {
+            self.bounce(self.port.host, to.clone(), frame, Refusal::Refused);
+            return Ok(());
+        };
+        if let Err(refusal) = receiver.accept(&self.port, to) {
+            self.bounce(receiver.host, to.clone(), frame, refusal);
             return Ok(());
         }
-        network.send(self.host, host, move || {
-            if let Some(inbox) = sender.lan.inbox(&to) {
-                inbox.deliver(&sender.id, frame);
-            }
+        let sender = self.port.clone();
+        self.lan.network.send(sender.host, receiver.host, move || {
+            receiver.tell(|inbox| inbox.deliver(&sender.id, frame));
         })
     }
 
@@ -137,13 +123,12 @@ impl Endpoint for Connection {
     async fn flush(&self) {}
 
     fn close(&self) {
-        let mut ports = self.lan.ports.lock();
-        let port = ports.get_mut(&self.id.address);
-        let ours = |bound: &mut Binding| bound.generation == self.id.generation;
-        let closed = port.and_then(|port| port.bound.take_if(ours));
-        drop(ports);
-        for peer in closed.into_iter().flat_map(|bound| bound.peers) {
-            self.lan.reset(self, peer);
+        let closed = self.port.open.lock().take();
+        for peer in closed.into_iter().flat_map(|open| open.peers) {
+            let gone = self.port.clone();
+            self.lan.network.signal(gone.host, peer.host, move || {
+                peer.tell(|inbox| inbox.broken(&gone.id));
+            });
         }
     }
 }

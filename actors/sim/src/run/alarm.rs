@@ -33,7 +33,7 @@ pub(crate) struct Alarm {
 #[derive(Default)]
 struct State {
     failure: Option<Failure>,
-    latest_panic: String,
+    latest_panic: Option<Failure>,
     panics_allowed: bool,
     deadlocks_allowed: bool,
     patience: Duration,
@@ -65,12 +65,23 @@ impl Alarm {
     }
 
     fn panicked(&self, panic: &panic::PanicHookInfo<'_>) {
-        let place = panic.location().map(|place| format!(" at {place}")).unwrap_or_default();
-        let message = format!("{}{place}", panic.payload_as_str().unwrap_or("a panic"));
+        let place = panic.location().map(ToString::to_string).unwrap_or_default();
+        let message = panic.payload_as_str().unwrap_or("(no message)").to_owned();
+        let failure = Failure::Panic { grain: None, place, message };
+        self.state.lock().latest_panic = Some(failure.clone());
+        self.raise(failure);
+    }
+
+    /// Fails the run, unless it has already failed or the test allows this.
+    pub(crate) fn raise(&self, failure: Failure) {
         let mut state = self.state.lock();
-        state.latest_panic.clone_from(&message);
-        if !state.panics_allowed {
-            state.failure.get_or_insert(Failure::Panic { grain: None, message });
+        let allowed = match failure {
+            Failure::Panic { .. } => state.panics_allowed,
+            Failure::Deadlock(_) => state.deadlocks_allowed,
+            _ => false,
+        };
+        if !allowed {
+            state.failure.get_or_insert(failure);
             self.test.wake();
         }
     }
@@ -79,14 +90,6 @@ impl Alarm {
     pub(crate) fn blame(&self, culprit: &GrainId) {
         if let Some(Failure::Panic { grain, .. }) = &mut self.state.lock().failure {
             grain.get_or_insert_with(|| culprit.clone());
-        }
-    }
-
-    pub(crate) fn deadlocked(&self, waits: String) {
-        let mut state = self.state.lock();
-        if !state.deadlocks_allowed {
-            state.failure.get_or_insert(Failure::Deadlock(waits));
-            self.test.wake();
         }
     }
 
@@ -125,6 +128,7 @@ impl Alarm {
 
     /// The test's own panic, which fails it even where others are allowed.
     pub(super) fn latest_panic(&self) -> Failure {
-        Failure::Panic { grain: None, message: self.state.lock().latest_panic.clone() }
+        let unheard = || Failure::Error("a panic that another panic hook took".to_owned());
+        self.state.lock().latest_panic.clone().unwrap_or_else(unheard)
     }
 }

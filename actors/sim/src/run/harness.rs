@@ -3,7 +3,7 @@
 use std::{env, fs, io, ops::Range, path::PathBuf};
 
 use super::{Mode, Run, Verdict, execute, run, run_real_time, shrink};
-use crate::{Seed, Sim, What};
+use crate::{Seed, Sim, What, chaos::FAULT_NOTE};
 
 /// How many entries of the trace a failure prints.
 const TAIL: usize = 40;
@@ -47,7 +47,8 @@ impl Harness<'_> {
             let run = run(seed, &test);
             self.check_replay(&run, &test)?;
             self.judge(&run)?;
-            println!("seed {} passed\n{}", run.seed, self.timeline(&run, "It passed."));
+            let summary = format!("Seed {} passed.", run.seed);
+            println!("{summary}\n{}", self.timeline(&run, &summary));
             return Ok(());
         }
         let seeds = setting("GRAINERY_SEEDS").map_or(Ok(0..count), |text| seed_range(&text))?;
@@ -99,7 +100,7 @@ impl Harness<'_> {
         let Err(failure) = &run.outcome else { return Ok(()) };
         let mut summary = format!("With seed {}, {failure}", run.seed);
         let faults = run.trace.entries().filter_map(|entry| match &entry.what {
-            What::Note(text) if text.starts_with(crate::chaos::FAULT_NOTE) => {
+            What::Note(text) if text.starts_with(FAULT_NOTE) => {
                 Some(format!("\n  {text}, at {:.3}s", entry.at.as_secs_f64()))
             }
             _ => None,

@@ -76,11 +76,13 @@ pub enum Failure {
     #[error("the test returned an error: {0}")]
     Error(String),
     /// The test, a task or a grain panicked.
-    #[error("{} panicked: {message}", grain.as_ref().map_or("the test".into(), GrainId::to_string))]
+    #[error("{} panicked at {place}: {message}", grain.as_ref().map_or("the test".into(), GrainId::to_string))]
     Panic {
         /// The grain, if it was one.
         grain: Option<GrainId>,
-        /// The panic's message and place.
+        /// The file, line and column.
+        place: String,
+        /// What the panic said.
         message: String,
     },
     /// Grains waited for each other until a call timed out. The text says who waited for whom.
@@ -90,6 +92,9 @@ pub enum Failure {
     /// under way.
     #[error("the test is stuck, waiting for something that does not come{0}")]
     Stuck(String),
+    /// Two million events happened at one instant.
+    #[error("virtual time stands still, as it does while any loop runs without sleeping")]
+    Spinning,
 }
 
 /// Runs a test once, on virtual time and on this thread.

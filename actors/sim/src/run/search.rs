@@ -54,9 +54,7 @@ impl Failure {
     /// that chaos did strike also fails without faults, and must not pass for the real failure.
     fn resembles(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Panic { message: a, .. }, Self::Panic { message: b, .. }) => {
-                a.rsplit(" at ").next() == b.rsplit(" at ").next()
-            }
+            (Self::Panic { place: a, .. }, Self::Panic { place: b, .. }) => a == b,
             _ => discriminant(self) == discriminant(other),
         }
     }

@@ -14,9 +14,12 @@ use tokio::time::Instant;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::{Entry, Trace, What, activity::Activity};
-use crate::{SiloId, hosts::Names, run::Alarm};
+use crate::{Failure, SiloId, hosts::Names, run::Alarm};
 
 const KEPT_ENTRIES: usize = 200_000;
+
+/// This many entries at one instant are taken for a loop that will never let time pass.
+const ENTRIES_AT_ONE_INSTANT: u32 = 2_000_000;
 
 type Watcher = Box<dyn FnMut(&Entry) + Send>;
 
@@ -30,6 +33,7 @@ pub(crate) struct Recorder {
 struct Log {
     entries: VecDeque<Entry>,
     forgotten: u64,
+    at_this_instant: u32,
     hasher: Xxh3Default,
     names: Names,
     activity: Activity,
@@ -53,8 +57,13 @@ impl Recorder {
         }
         let entry = Entry { at: self.elapsed(), host: host.into(), what };
         digest(&entry, &mut log.hasher);
+        let same_instant = log.entries.back().is_some_and(|last| last.at == entry.at);
+        log.at_this_instant = if same_instant { log.at_this_instant.saturating_add(1) } else { 1 };
+        if log.at_this_instant == ENTRIES_AT_ONE_INSTANT {
+            self.alarm.raise(Failure::Spinning);
+        }
         if let Some(deadlock) = log.activity.follow(&entry) {
-            self.alarm.deadlocked(deadlock);
+            self.alarm.raise(Failure::Deadlock(deadlock));
         }
         if let What::Runtime(Event::Panicked { grain, .. }) = &entry.what {
             self.alarm.blame(grain);
@@ -110,11 +119,14 @@ impl Log {
 /// Hashes the common entries field by field, and the rare ones through their debug text.
 fn digest(entry: &Entry, hasher: &mut impl Hasher) {
     (entry.at, entry.host).hash(hasher);
+    discriminant(&entry.what).hash(hasher);
     let event = match &entry.what {
         What::Runtime(event) => event,
         What::Lost(to) => return to.hash(hasher),
         What::Linked { to, sent, reply } => return (to, sent, reply).hash(hasher),
-        rare => return format!("{rare:?}").hash(hasher),
+        What::Fault(text) | What::Mended(text) | What::Note(text) => return text.hash(hasher),
+        What::Ended(how) => return how.hash(hasher),
+        What::Started => return,
     };
     discriminant(event).hash(hasher);
     match event {
@@ -125,6 +137,7 @@ fn digest(entry: &Entry, hasher: &mut impl Hasher) {
         }
         Event::Activated { grain } => grain.hash(hasher),
         Event::Wrote { grain, keys, result: Ok(()) } => (grain, keys).hash(hasher),
+        Event::ViewChanged { version, active } => (version, active).hash(hasher),
         rare => format!("{rare:?}").hash(hasher),
     }
 }

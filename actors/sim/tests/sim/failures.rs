@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use grainery::{Context, Grain, Result};
-use grainery_sim::{self as sim, Failure, Mishap, Point, Sim};
+use grainery_sim::{self as sim, Failure, Mishap, Point, Sim, What};
 
 use crate::fixtures::*;
 
@@ -18,7 +18,10 @@ async fn ignores_a_panic(sim: Sim) -> Result<()> {
 #[test]
 fn a_grains_panic_fails_the_test() {
     let failure = failure_of(ignores_a_panic);
-    assert!(failure.starts_with("counter/visits panicked: boom at "), "{failure}");
+    assert!(
+        failure.starts_with("counter/visits panicked at ") && failure.ends_with(": boom"),
+        "{failure}"
+    );
 }
 
 #[test]
@@ -37,7 +40,10 @@ fn allowing_panics_never_excuses_the_test_itself() {
         ignores_a_panic(sim).await?;
         panic!("my own");
     });
-    assert!(failure.starts_with("the test panicked: my own"), "{failure}");
+    assert!(
+        failure.starts_with("the test panicked at ") && failure.ends_with(": my own"),
+        "{failure}"
+    );
 }
 
 async fn waits_in_a_ring(sim: Sim) -> Result<()> {
@@ -97,6 +103,29 @@ fn a_stuck_test_says_what_is_under_way() {
         counter.add(1).await.map(drop)
     });
     assert!(failure.contains("stuck") && failure.contains("counter/visits is still running add"));
+}
+
+#[test]
+fn a_loop_that_stops_the_clock_fails_and_its_trace_stays_bounded() {
+    let run = sim::run(0, async |sim: Sim| -> Result<()> {
+        let (cluster, _, home) = counter_at_five(&sim).await?;
+        let local = cluster.on(home).grain::<Counter>("visits");
+        while local.get().await? == 5 {}
+        Ok(())
+    });
+    assert_eq!(run.outcome, Err(Failure::Spinning));
+    assert_eq!(run.trace.entries().count(), 200_000);
+}
+
+#[test]
+fn a_watcher_can_fail_the_test() {
+    let failure = failure_of(async |sim: Sim| {
+        sim.watch(|entry| assert!(!matches!(entry.what, What::Ended(_)), "a silo ended"));
+        let (cluster, _, home) = counter_at_five(&sim).await?;
+        cluster.stop(home).await;
+        Ok(())
+    });
+    assert!(failure.ends_with("a silo ended"), "{failure}");
 }
 
 #[sim::test]

@@ -122,3 +122,19 @@ async fn the_same_cluster_runs_on_real_time_and_sled(sim: Sim) -> Result<()> {
     cluster.restore(&backup).await?;
     sim.until(10 * SECOND, async || counter.get().await == Ok(7)).await
 }
+
+#[sim::test(seeds = 1)]
+async fn a_spawned_task_can_drive_the_cluster(sim: Sim) -> Result<()> {
+    let driver = tokio::spawn(async move {
+        let (cluster, counter, home) = counter_at_five(&sim).await?;
+        cluster.stop(home).await;
+        cluster.restart(home).await?;
+        cluster.deactivate_all().await;
+        cluster.lose_disk().await?;
+        sim.recover().await?;
+        sim.settle().await;
+        counter.get().await
+    });
+    assert_eq!(driver.await.unwrap()?, 0);
+    Ok(())
+}
