@@ -1,0 +1,1 @@
+//! The model's laws and formats.

@@ -1,0 +1,167 @@
+//! The transaction-registry grain: it decides each transaction once, and remembers the outcome.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use grainery::{Context, Grain};
+use grainery_model::{Millis, TxId};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::{
+    Result, TreeOptions, Trees,
+    shelf::{self, Kind, Shelf},
+    wal::{Wal, WalRef},
+};
+
+const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
+const PRUNE_ROWS: usize = 256;
+
+/// What has become of a transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TxStatus {
+    /// It has not been decided.
+    InFlight,
+    /// All of its writes are visible.
+    Committed,
+    /// None of its writes will ever be.
+    Aborted,
+    /// It ended, one way or the other, longer ago than outcomes are kept.
+    Indeterminate,
+}
+
+/// How a transaction ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    Commit { prepares: u64 },
+    Abort,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Decision {
+    outcome: Outcome,
+    made: Millis,
+}
+
+/// Its key is the tree's name. A decision is a row that is written only if absent, so the first
+/// one stands, whichever activation makes it. Whoever finds a decision carries it out.
+#[derive(Grain)]
+#[grain(name = "tree.registry", key = String)]
+pub(crate) struct Registry {
+    ctx: Context<Self>,
+    #[inject]
+    trees: Trees,
+    pruned: Mutex<Option<Instant>>,
+}
+
+#[grainery::methods]
+impl Registry {
+    /// Ends the transaction as wished, unless it has already been decided.
+    #[reentrant]
+    pub(crate) async fn decide(&self, tx: TxId, wish: Outcome) -> Result<TxStatus> {
+        let book = self.book();
+        self.prune_now_and_then(&book);
+        if let Some(decision) = book.read(tx).await? {
+            return book.settle(tx, decision.outcome).await;
+        }
+        let held = book.wal.prepares_of(tx).await?;
+        if held == 0 && book.has_lapsed(tx.began) {
+            return Ok(TxStatus::Indeterminate);
+        }
+        let outcome =
+            if wish == (Outcome::Commit { prepares: held }) { wish } else { Outcome::Abort };
+        let (mut batch, decision) =
+            (book.shelf.store.batch(), Decision { outcome, made: book.now });
+        batch.check(book.key(tx), None).put(book.key(tx), shelf::note(&decision));
+        book.shelf.store.commit(batch).await?;
+        book.settle(tx, outcome).await
+    }
+
+    #[reentrant]
+    pub(crate) async fn status(&self, tx: TxId) -> Result<TxStatus> {
+        let book = self.book();
+        match book.read(tx).await? {
+            Some(decision) => {
+                let status = book.settle(tx, decision.outcome).await?;
+                Ok(if book.has_lapsed(decision.made) { TxStatus::Indeterminate } else { status })
+            }
+            None if tx.began.after(book.options.transaction_timeout) <= book.now => {
+                self.decide(tx, Outcome::Abort).await
+            }
+            None => Ok(TxStatus::InFlight),
+        }
+    }
+
+    fn book(&self) -> Book {
+        let tree = self.ctx.key();
+        Book {
+            shelf: Shelf { tree: tree.clone(), store: self.ctx.store() },
+            wal: self.ctx.grain::<Wal>(tree),
+            options: self.trees.options(tree),
+            now: self.ctx.now().into(),
+        }
+    }
+
+    fn prune_now_and_then(&self, book: &Book) {
+        let mut pruned = self.pruned.lock();
+        if pruned.is_none_or(|last| last.elapsed() >= PRUNE_INTERVAL) {
+            *pruned = Some(Instant::now());
+            let mut book = book.clone();
+            // A failure here is no reason to discard the activation under other transactions.
+            book.shelf.store = self.ctx.client().store();
+            self.ctx.spawn(async move {
+                if let Err(error) = book.prune().await {
+                    tracing::debug!(tree = book.shelf.tree, %error, "old decisions were not pruned");
+                }
+            });
+        }
+    }
+}
+
+/// One tree's decisions, as of `now`.
+#[derive(Clone)]
+struct Book {
+    shelf: Shelf,
+    wal: WalRef,
+    options: TreeOptions,
+    now: Millis,
+}
+
+impl Book {
+    fn key(&self, tx: TxId) -> Bytes {
+        self.shelf.key(Kind::Decision, &[tx.began.0, tx.nonce])
+    }
+
+    async fn read(&self, tx: TxId) -> Result<Option<Decision>> {
+        Ok(self.shelf.read(&self.key(tx), "a decision").await?.map(|(decision, _)| decision))
+    }
+
+    fn has_lapsed(&self, since: Millis) -> bool {
+        since.after(self.options.decision_retention) <= self.now
+    }
+
+    async fn settle(&self, tx: TxId, outcome: Outcome) -> Result<TxStatus> {
+        self.wal.settle(tx, outcome).await?;
+        Ok(if outcome == Outcome::Abort { TxStatus::Aborted } else { TxStatus::Committed })
+    }
+
+    /// Each decision is carried out before it is dropped, so none lapses while rows wait for it.
+    async fn prune(&self) -> Result<()> {
+        loop {
+            let mut batch = self.shelf.store.batch();
+            for (key, row) in self.shelf.first(Kind::Decision, &[], PRUNE_ROWS).await? {
+                let decision: Decision = self.shelf.decode(&row.value, "a decision")?;
+                if self.has_lapsed(decision.made) {
+                    let [began, nonce] = shelf::numbers(&key);
+                    self.settle(TxId { began: Millis(began), nonce }, decision.outcome).await?;
+                    batch.delete(key);
+                }
+            }
+            if batch.writes.is_empty() {
+                return Ok(());
+            }
+            self.shelf.store.commit(batch).await?;
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! Taking in a staged export, as a handoff, a repair or a restore.
+//!
+//! Each is a checkpoint whose pages come from both the tree and the staging area. Until its one
+//! commit the tree is as it was, so there is no half-merged state to recover from.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use bytes::Bytes;
+use grainery_model::{
+    Export, ExportId, Frame, KeyRange, Ledger, Millis, Mode, Ops, Prepared, Record, Row, Stamp,
+    Tally, Version,
+};
+
+use super::{
+    changes::Changes,
+    engine::Engine,
+    fold::Cut,
+    stored::Checkpoint,
+    tail::Tail,
+    view::View,
+    zip::{Builder, Side, pairs, zip},
+};
+use crate::{
+    Change, Result, TreeError,
+    link::Retry,
+    pages::PageRef,
+    staging::{Phase, Slot},
+};
+
+/// A repair that is further behind than this starts again from a newer export.
+const MOST_REPLAYED_BYTES: usize = 64 << 20;
+
+impl Engine {
+    pub async fn install(&self, slot: Slot, id: ExportId) -> Result<()> {
+        let (shelf, mode) = (&self.shelf, self.options.mode);
+        let staging = shelf.staging(slot).await?.filter(|(staging, _)| staging.is_of(id));
+        let (mut staging, tag) = staging.ok_or(TreeError::ExportGone)?;
+        if staging.phase != Phase::Filling {
+            return Ok(());
+        } else if !staging.staged.complete {
+            return Err(TreeError::Incomplete);
+        }
+        let (listing, listing_keys) = shelf.staged_listing(slot, &staging).await?;
+        let export = &staging.staged.export;
+        let mut ledger =
+            Ledger { vector: export.vector.clone(), hlc: export.hlc, ..Ledger::default() };
+        listing.prepared.into_iter().for_each(|prepared| ledger.hold(prepared));
+        let staged =
+            Arc::new(Checkpoint { ledger, pages: listing.pages.into(), ..Checkpoint::default() });
+        let is_repair = slot == Slot::Export && !export.ranges.is_empty();
+
+        let flushed = self.with(|core| {
+            if is_repair && !core.ledger.vector.covers(&export.vector) {
+                return Err(TreeError::Busy);
+            }
+            core.installing = Some(slot);
+            core.guard_origin(export.vector.get(core.origin));
+            Ok(core.flush())
+        });
+        flushed?.await?;
+        let (cut, theirs) = (self.with(|core| core.cut()), View::bare(staged.clone(), mode));
+        let merged = match slot {
+            Slot::Restore => self.restore(&cut, &theirs).await,
+            Slot::Export if is_repair => self.repair(&cut, &staged, export).await,
+            Slot::Export => self.hand_off(&cut, &theirs).await,
+        };
+        if shelf.staging(slot).await?.is_none_or(|(_, now)| now != tag) {
+            return Err(TreeError::ExportGone);
+        }
+        let (pages, brought) = merged?;
+
+        let mut batch = shelf.store.batch();
+        let adopted: BTreeSet<_> = pages.iter().map(|page| page.id).collect();
+        let spare =
+            staged.pages.iter().filter(|page| !adopted.contains(&page.id)).cloned().collect();
+        shelf.relist(&mut batch, slot, listing_keys, spare);
+        staging.phase = Phase::Installed;
+        shelf.put_staging(&mut batch, slot, &staging, Some(tag));
+        let before = cut.view.clone();
+        let after = View::bare(self.switch(cut, pages, brought, batch).await?, mode);
+        if !self.trees.observers().is_empty()
+            && let Err(error) = self.report_difference(&before, &after).await
+        {
+            tracing::warn!(tree = shelf.tree, %error, "observers have missed some changes");
+        }
+        Ok(())
+    }
+
+    fn builder(&self) -> Builder<'_> {
+        Builder::new(&self.shelf, self.options.mode, self.options.leaf_bytes)
+    }
+
+    async fn hand_off(&self, cut: &Cut, staged: &View) -> Result<(Vec<PageRef>, Option<Ledger>)> {
+        let (my_vector, ledger) = (&cut.ledger.vector, &staged.checkpoint.ledger);
+        let (mut mine, mut theirs) =
+            (Side::new(&self.shelf, &cut.view), Side::new(&self.shelf, staged));
+        let (mut builder, are_strangers) =
+            (self.builder(), my_vector.meet(&ledger.vector).is_empty());
+        for (my_piece, their_piece) in pairs(&cut.view, staged) {
+            let range = my_piece.range.clone();
+            let stands_alone =
+                their_piece.is_plain && my_piece.bytes == 0 && range == their_piece.range;
+            let whole_page = staged.page(&range.start).filter(|_| stands_alone);
+            let mut their_rows = Vec::new();
+            if whole_page.is_none() || !are_strangers {
+                their_rows = theirs.rows(their_piece, &range).await?;
+            }
+            // A version that this site has heard of, and lacks, was removed here.
+            let mut versions = their_rows.iter().flat_map(|(_, row)| row.versions());
+            if let Some(page) = whole_page.filter(|_| !versions.any(|v| v.is_covered_by(my_vector)))
+            {
+                builder.adopt(page.clone()).await?;
+                continue;
+            }
+            for (key, my_row, their_row) in zip(mine.rows(my_piece, &range).await?, their_rows) {
+                builder.packer.push(&key, &my_row.merge(my_vector, their_row, &ledger.vector));
+            }
+            builder.spill().await?;
+        }
+        Ok((builder.finish().await?, Some(ledger.clone())))
+    }
+
+    /// Within the ranges, the export's rows and this site's log since their cut are the truth.
+    async fn repair(
+        &self,
+        cut: &Cut,
+        staged: &Arc<Checkpoint>,
+        export: &Export,
+    ) -> Result<(Vec<PageRef>, Option<Ledger>)> {
+        let truth =
+            View::new(staged.clone(), self.changes_between(&staged.ledger, &cut.ledger).await?, 0);
+        let (mut pages, mut rest) = (Vec::new(), Some(KeyRange::all()));
+        for range in export.stored_ranges() {
+            let Some(KeyRange { start, .. }) = rest else { break };
+            pages.extend(
+                self.fold(&cut.view, KeyRange { start, end: Some(range.start.clone()) }).await?,
+            );
+            rest = KeyRange::all().after(&range);
+            let (mut side, mut builder) = (Side::new(&self.shelf, &truth), self.builder());
+            for piece in truth.pieces(range, self.options.leaf_bytes) {
+                let range = piece.range.clone();
+                side.rows(piece, &range)
+                    .await?
+                    .iter()
+                    .for_each(|(key, row)| builder.packer.push(key, row));
+                builder.spill().await?;
+            }
+            pages.extend(builder.finish().await?);
+        }
+        if let Some(rest) = rest {
+            pages.extend(self.fold(&cut.view, rest).await?);
+        }
+        Ok((pages, None))
+    }
+
+    async fn changes_between(&self, from: &Ledger, to: &Ledger) -> Result<Changes> {
+        let (mut changes, mut ledger) = (Changes::new(self.options.mode), from.clone());
+        while !ledger.vector.covers(&to.vector) {
+            let read = || async {
+                let mut tail = Tail::new(ledger.vector.clone(), None, usize::MAX, usize::MAX);
+                self.read(&mut tail).await.map(|()| tail)
+            };
+            let tail = Retry::Faults.run(read).await?;
+            if tail.frames.is_empty()
+                || changes.weight > self.options.checkpoint_bytes.max(MOST_REPLAYED_BYTES)
+            {
+                return Err(TreeError::ExportGone);
+            }
+            for frame in
+                tail.frames.iter().filter(|frame| frame.last_seq() <= to.vector.get(frame.origin))
+            {
+                replay_loosely(&mut ledger, frame, &mut changes);
+            }
+            ledger.vector = tail.through;
+        }
+        Ok(changes)
+    }
+
+    /// The backup's live rows become one write by a new origin, which has seen all that is here.
+    async fn restore(&self, cut: &Cut, staged: &View) -> Result<(Vec<PageRef>, Option<Ledger>)> {
+        let (origin, now) = self.with(|core| (core.fresh_origin(), core.now()));
+        let (mode, hlc) = (self.options.mode, cut.ledger.hlc.next(now));
+        let version = |expires, value| Version { origin, seq: 1, hlc, expires, value };
+        // Other sites go on adding to their totals, so counters are cleared rather than dropped.
+        let empty = View::bare(Arc::default(), mode);
+        let held = if mode == Mode::PnCounter { &cut.view } else { &empty };
+        let (mut mine, mut theirs) = (Side::new(&self.shelf, held), Side::new(&self.shelf, staged));
+        let mut builder = self.builder();
+        for (my_piece, their_piece) in pairs(held, staged) {
+            let range = my_piece.range.clone();
+            let my_rows = match mine.rows(my_piece, &range).await {
+                Err(TreeError::Format(_)) => Vec::new(),
+                rows => rows?,
+            };
+            for (key, mut row, saved) in zip(my_rows, theirs.rows(their_piece, &range).await?) {
+                let (amount, live) = (saved.counter(now), saved.into_live(|| now));
+                if mode == Mode::PnCounter && (amount.is_some() || !row.is_empty()) {
+                    let tally =
+                        Tally::clearing(&row).plus(&amount.map(Tally::of).unwrap_or_default());
+                    row.insert(version(
+                        live.map_or(Millis::NEVER, |live| live.expires),
+                        Some(tally.encode()),
+                    ));
+                } else if let Some(live) = live.filter(|_| mode != Mode::PnCounter) {
+                    row.insert(version(live.expires, live.value));
+                }
+                builder.packer.push(&key, &row);
+            }
+            builder.spill().await?;
+        }
+        let vector = [(origin, 1)].into_iter().collect();
+        Ok((builder.finish().await?, Some(Ledger { vector, hlc, ..Ledger::default() })))
+    }
+
+    async fn report_difference(&self, before: &View, after: &View) -> Result<()> {
+        let (mut old, mut new) = (Side::new(&self.shelf, before), Side::new(&self.shelf, after));
+        let (mode, now) = (self.options.mode, self.ctx.now().into());
+        for (old_piece, new_piece) in pairs(before, after) {
+            if old_piece.is_plain && old_piece.page == new_piece.page {
+                continue;
+            }
+            let range = old_piece.range.clone();
+            let old_rows = match old.rows(old_piece, &range).await {
+                Err(TreeError::Format(_)) => Vec::new(),
+                rows => rows?,
+            };
+            let rows = zip(old_rows, new.rows(new_piece, &range).await?);
+            let changes = rows.filter_map(|(key, old, new): (_, Row, Row)| {
+                Change::between(mode, &key, old, new, now)
+            });
+            self.report(&changes.collect::<Vec<_>>());
+        }
+        Ok(())
+    }
+}
+
+/// An export of ranges has only the prepares that touch them, so a commit takes whichever there are.
+fn replay_loosely(ledger: &mut Ledger, frame: &Frame, changes: &mut Changes) {
+    for (record, stamp) in frame.records() {
+        let Stamp { origin, seq, hlc, .. } = stamp;
+        let mut run = |ops: &Bytes| {
+            Ops(ops).iter().for_each(|op| changes.record(0, op.share(ops), &stamp, |_, _| false));
+        };
+        let ops = frame.body.slice_ref(record.ops().0);
+        match record {
+            Record::Write(_) => run(&ops),
+            Record::Prepare(tx, _) => ledger.hold(Prepared { tx, origin, seq, hlc, ops }),
+            Record::Commit(tx, _) => {
+                ledger.prepared.remove(&tx).iter().flatten().for_each(|held| run(&held.ops))
+            }
+            Record::Abort(tx) => drop(ledger.prepared.remove(&tx)),
+        }
+    }
+}

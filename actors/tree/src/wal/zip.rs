@@ -1,0 +1,125 @@
+//! Reading two views side by side, and writing the pages that come of it.
+
+use bytes::Bytes;
+use grainery_model::{KeyRange, Mode, Packer, Page, Row, Rows};
+
+use super::view::View;
+use crate::{
+    Result,
+    link::Retry,
+    pages::{self, PageId, PageRef},
+    shelf::Shelf,
+    snapshot::Piece,
+};
+
+const PATCH_BYTES: usize = 64 << 10;
+const BYTES_PER_COMMIT: usize = 2 << 20;
+
+/// One view, and the last page read from it.
+pub(super) struct Side<'a> {
+    shelf: &'a Shelf,
+    pub view: &'a View,
+    last: Option<(PageId, Page)>,
+}
+
+impl<'a> Side<'a> {
+    pub fn new(shelf: &'a Shelf, view: &'a View) -> Self {
+        Self { shelf, view, last: None }
+    }
+
+    /// The piece's rows, up to `end`.
+    pub async fn rows(&mut self, piece: Piece, end: &KeyRange) -> Result<Vec<(Bytes, Row)>> {
+        let mut page = None;
+        if let Some(id) = piece.page {
+            if self.last.as_ref().is_none_or(|(last, _)| *last != id) {
+                let (shelf, read) = (self.shelf, || self.shelf.read_page(id));
+                let found =
+                    Retry::Faults.run(read).await.map_err(|error| shelf.expect_page(id, error))?;
+                self.last = Some((id, found));
+            }
+            page = self.last.as_ref().map(|(_, page)| page.clone());
+        }
+        tokio::task::consume_budget().await;
+        let mode = self.view.changes.read().mode;
+        let (rows, _): (Rows, _) = piece.into_rows(mode, page);
+        Ok(rows.take_while(|(key, _)| end.ends_after(key)).collect())
+    }
+}
+
+/// Cuts the key space where either view's pieces end. The first piece of a pair gives its range.
+pub(super) fn pairs<'a>(
+    mine: &'a View,
+    theirs: &'a View,
+) -> impl Iterator<Item = (Piece, Piece)> + Send {
+    let mut rest = Some(KeyRange::all());
+    std::iter::from_fn(move || {
+        let range = rest.take()?;
+        let their_piece = theirs.piece(&range, PATCH_BYTES);
+        let my_piece = mine.piece(&their_piece.range, PATCH_BYTES);
+        rest = range.after(&my_piece.range);
+        Some((my_piece, their_piece))
+    })
+}
+
+/// Every key of either side, with both rows. One of them may be empty.
+pub(super) fn zip(
+    mine: Vec<(Bytes, Row)>,
+    theirs: Vec<(Bytes, Row)>,
+) -> impl Iterator<Item = (Bytes, Row, Row)> {
+    let (mut mine, mut theirs) = (mine.into_iter().peekable(), theirs.into_iter().peekable());
+    std::iter::from_fn(move || {
+        let key = mine.peek().into_iter().chain(theirs.peek()).map(|(key, _)| key).min()?.clone();
+        let [my_row, their_row] = [&mut mine, &mut theirs].map(|side| {
+            side.next_if(|(next, _)| *next == key).map(|(_, row)| row).unwrap_or_default()
+        });
+        Some((key, my_row, their_row))
+    })
+}
+
+/// Lists pages in key order, storing those that are new.
+pub(super) struct Builder<'a> {
+    shelf: &'a Shelf,
+    pub packer: Packer,
+    unwritten: Vec<Page>,
+    pages: Vec<PageRef>,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(shelf: &'a Shelf, mode: Mode, leaf_bytes: usize) -> Self {
+        let packer = Packer::new(mode, pages::filled(leaf_bytes));
+        Self { shelf, packer, unwritten: Vec::new(), pages: Vec::new() }
+    }
+
+    /// Stores the pages that are full, once there are enough for a commit.
+    pub async fn spill(&mut self) -> Result<()> {
+        self.unwritten.extend(self.packer.take_full());
+        match self.unwritten.iter().map(|page| page.bytes().len()).sum::<usize>()
+            >= BYTES_PER_COMMIT
+        {
+            true => self.write().await,
+            false => Ok(()),
+        }
+    }
+
+    /// Lists a page that is stored already.
+    pub async fn adopt(&mut self, page: PageRef) -> Result<()> {
+        self.end_page().await?;
+        self.pages.push(page);
+        Ok(())
+    }
+
+    pub async fn finish(mut self) -> Result<Vec<PageRef>> {
+        self.end_page().await.map(|()| self.pages)
+    }
+
+    async fn end_page(&mut self) -> Result<()> {
+        self.unwritten.extend(self.packer.finish());
+        self.write().await
+    }
+
+    async fn write(&mut self) -> Result<()> {
+        let (shelf, pages) = (self.shelf, std::mem::take(&mut self.unwritten));
+        self.pages.extend(Retry::Faults.run(|| shelf.write_unlisted(&pages)).await?);
+        Ok(())
+    }
+}
