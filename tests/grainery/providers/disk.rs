@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::Command,
     time::Duration,
@@ -18,7 +18,7 @@ use tokio::time::sleep;
 
 use super::support::{
     child::{self, Child},
-    filler, get, put, run,
+    filler, get, put, rounds, run,
 };
 
 /// ext4 on a loop image. The image holds only what the file system has sent to its disk.
@@ -129,14 +129,14 @@ impl Writer {
     }
 }
 
-/// Each round goes on from what the one before left. `GRAINERY_ROUNDS` sets their number.
-async fn survive(writers: &[Writer], rounds: u64, power_cut: bool) {
+/// Each round goes on from what the one before left.
+async fn survive(writers: &[Writer], count: u64, power_cut: bool) {
     if let Some(store) = child::part() {
         let sled = Sled::open(store).unwrap();
         join_all(writers.iter().map(|writer| writer.run(&sled))).await;
     }
     let mut disk = Disk::format("1G");
-    for round in 0..env::var("GRAINERY_ROUNDS").map_or(rounds, |rounds| rounds.parse().unwrap()) {
+    for round in 0..rounds(count) {
         let mut process = Child::start(disk.store().to_str().unwrap());
         let mut said = vec![process.heard().await.expect("the writer failed")];
         let longest = writers.iter().map(|writer| 150 + writer.size as u64 / 40_000).max().unwrap();

@@ -1,13 +1,15 @@
-use std::{fs, path::Path, sync::Arc};
+use std::{fs, os::unix::fs::FileExt, path::Path, process::Command, sync::Arc};
 
 use futures::future::try_join_all;
 use grainery::{
     sim::conformance,
     storage::{Batch, ETag, MAX_KEY_BYTES, Sled, Storage, StorageError},
 };
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use tempfile::tempdir;
 
-use super::support::{filler, get, put};
+use super::support::{filler, get, put, rounds, run};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sled_conforms() {
@@ -122,4 +124,36 @@ async fn a_damaged_page_is_named_and_can_be_replaced() {
     assert_eq!(get(&sled, "page 8").await.unwrap().unwrap(), filler(8, 40_000));
     put(&sled, "page 4", "repaired").await.unwrap();
     assert_eq!(get(&sled, "page 4").await.unwrap().unwrap(), "repaired");
+}
+
+#[tokio::test]
+async fn damage_anywhere_gives_an_error_or_the_right_rows() {
+    let original = tempdir().unwrap();
+    let value = |n: u64| filler(n, [100, 9000, 150_000][n as usize % 3]);
+    for rows in [0..250, 150..400] {
+        let sled = Sled::open(&original).unwrap();
+        try_join_all(rows.map(|n| put(&sled, n.to_string(), value(n)))).await.unwrap();
+    }
+    let mut detected = 0;
+    for seed in 0..rounds(24) {
+        let copy = tempdir().unwrap();
+        run(Command::new("cp").arg("-rT").arg(original.path()).arg(copy.path()));
+        let file = fs::File::options().write(true).open(copy.path().join("db")).unwrap();
+        let at = ChaCha8Rng::seed_from_u64(seed).random_range(0..file.metadata().unwrap().len());
+        file.write_all_at(&filler(seed, 512), at).unwrap();
+
+        let check = async {
+            let sled = Sled::open(&copy)?;
+            for n in 0..400 {
+                assert!(get(&sled, &n.to_string()).await? == Some(value(n)), "seed {seed}");
+            }
+            Ok(())
+        };
+        match check.await {
+            Ok(()) => {}
+            Err(StorageError::Corrupt(_)) => detected += 1,
+            Err(other) => panic!("seed {seed}: {other}"),
+        }
+    }
+    assert!(detected > 0);
 }

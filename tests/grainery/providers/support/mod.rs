@@ -3,7 +3,7 @@ pub mod child;
 pub mod database;
 pub mod site;
 
-use std::{net::TcpListener, process::Command};
+use std::{env, net::TcpListener, process::Command};
 
 use bytes::Bytes;
 use grainery::storage::{Batch, ETag, Storage, StorageError};
@@ -17,6 +17,11 @@ pub fn run(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// How many times to repeat a fault, unless `GRAINERY_ROUNDS` says otherwise.
+pub fn rounds(default: u64) -> u64 {
+    env::var("GRAINERY_ROUNDS").map_or(default, |rounds| rounds.parse().unwrap())
 }
 
 pub fn free_port() -> u16 {

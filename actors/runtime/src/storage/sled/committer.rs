@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{
+    contain,
     directory::{Directory, blame},
     handover::{Gate, Queue},
     table::{Changes, Table, Writer},
@@ -45,7 +46,7 @@ pub(super) struct Committer {
 
 impl Committer {
     pub fn open(directory: Directory) -> Result<Self, StorageError> {
-        let writer = Writer::open(&directory).map_err(|error| blame(&directory.path, error))?;
+        let writer = open_writer(&directory)?;
         directory.unseal(writer.digest)?;
         let shared = Arc::new(Shared { queue: Queue::new(), gate: Gate::new() });
         shared.gate.set(Some(writer.table.clone()));
@@ -72,7 +73,7 @@ impl Committer {
         // Only a full disk is recovered from. After any other failed sync the kernel may show
         // data that never reached the disk.
         if matches!(self.writer, Err(StorageError::Full)) && free >= RESERVE_BYTES {
-            self.writer = Writer::open(&self.directory);
+            self.writer = open_writer(&self.directory);
             self.shared.gate.set(self.table().ok().cloned());
         }
 
@@ -83,8 +84,8 @@ impl Committer {
                 Work::Read(read) => read(self.table()),
                 Work::Commit(_, reply) if reply.is_closed() => {}
                 Work::Commit(batch, reply) => {
-                    let verdict =
-                        claim(&mut free, &batch).and_then(|()| changes.add(self.table()?, batch));
+                    let verdict = claim(&mut free, &batch)
+                        .and_then(|()| contain(|| changes.add(self.table()?, batch)));
                     verdicts.push((reply, verdict));
                 }
             }
@@ -99,7 +100,7 @@ impl Committer {
     fn write(&mut self, changes: Changes) -> Result<(), StorageError> {
         let keys = changes.keys();
         let (Ok(writer), false) = (&mut self.writer, keys.is_empty()) else { return Ok(()) };
-        self.shared.gate.write(keys, || writer.write(changes)).inspect_err(|error| {
+        self.shared.gate.write(keys, || contain(|| writer.write(changes))).inspect_err(|error| {
             tracing::error!(%error, "the sled store could not be written");
             self.writer = Err(error.clone());
         })
@@ -111,12 +112,16 @@ impl Committer {
 }
 
 impl Drop for Committer {
-    /// Should sled panic, callers get an error instead of waiting for ever.
+    /// Should the thread panic, callers get an error instead of waiting for ever.
     fn drop(&mut self) {
         self.shared.gate.set(None);
         self.shared.queue.close();
         while self.shared.queue.take(usize::MAX).is_some() {}
     }
+}
+
+fn open_writer(directory: &Directory) -> Result<Writer, StorageError> {
+    contain(|| Writer::open(directory)).map_err(|error| blame(&directory.path, error))
 }
 
 fn claim(free: &mut u64, batch: &Batch) -> Result<(), StorageError> {

@@ -6,7 +6,13 @@ mod handover;
 mod head;
 mod table;
 
-use std::{fmt, io, path::Path, sync::Arc, thread};
+use std::{
+    fmt, io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+    sync::Arc,
+    thread,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -88,8 +94,10 @@ impl Sled {
         &self,
         read: impl FnOnce(&Table) -> Result<T, StorageError> + Send + 'static,
     ) -> Result<T, StorageError> {
-        self.submit(0, |reply| Work::Read(Box::new(|table| _ = reply.send(table.and_then(read)))))
-            .await
+        self.submit(0, |reply| {
+            Work::Read(Box::new(|table| _ = reply.send(contain(|| read(table?)))))
+        })
+        .await
     }
 }
 
@@ -120,8 +128,8 @@ impl fmt::Debug for Sled {
 impl Storage for Sled {
     async fn read(&self, key: &[u8]) -> Result<Option<Row>, StorageError> {
         tokio::task::coop::consume_budget().await;
-        if let Some(row) = self.0.shared.gate.read(key, |next| next == key, |table| table.read(key))
-        {
+        let direct = |table: &Table| contain(|| table.read(key));
+        if let Some(row) = self.0.shared.gate.read(key, |next| next == key, direct) {
             return row;
         }
         let key = key.to_vec();
@@ -140,7 +148,7 @@ impl Storage for Sled {
         while rows.len() < limit && *from < *to {
             tokio::task::coop::consume_budget().await;
             let wanted = limit - rows.len();
-            let direct = |table: &Table| table.slice(&from, to, wanted);
+            let direct = |table: &Table| contain(|| table.slice(&from, to, wanted));
             let slice = match self.0.shared.gate.read(&from, |next| next < to, direct) {
                 Some(slice) => slice?,
                 None => {
@@ -159,6 +167,12 @@ impl Storage for Sled {
         batch.validate()?;
         self.submit(batch.size(), |reply| Work::Commit(batch, reply)).await
     }
+}
+
+/// sled panics on some kinds of damage, such as a node that is missing from its log.
+fn contain<T>(use_sled: impl FnOnce() -> Result<T, StorageError>) -> Result<T, StorageError> {
+    catch_unwind(AssertUnwindSafe(use_sled))
+        .unwrap_or_else(|_| Err(StorageError::Corrupt("sled's tree is inconsistent".into())))
 }
 
 fn from_io(error: io::Error) -> StorageError {
