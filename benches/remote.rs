@@ -1,7 +1,8 @@
 //! Calls from one silo to another over loopback, beside bare ractor's calls within a process.
-#![expect(clippy::disallowed_methods, reason = "a benchmark reads the real clock")]
 
-use std::{error::Error, sync::Arc, time::Instant};
+mod support;
+
+use std::{error::Error, sync::Arc};
 
 use grainery::{
     Grain, Silo,
@@ -19,7 +20,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 const CALLERS: usize = 256;
 const GRAINS: usize = 1000;
 const CALLS_EACH: usize = 1000;
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 9;
 
 #[derive(Grain)]
 #[grain(name = "counter", key = u64)]
@@ -82,7 +83,7 @@ async fn total(targets: &[impl Target]) -> u64 {
 }
 
 async fn calls_per_second(targets: &Arc<[impl Target]>) -> f64 {
-    let (before, started) = (total(targets).await, Instant::now());
+    let (before, calls) = (total(targets).await, (CALLERS * CALLS_EACH) as u64);
     let caller = |caller: usize| {
         let targets = targets.clone();
         async move {
@@ -91,10 +92,10 @@ async fn calls_per_second(targets: &Arc<[impl Target]>) -> f64 {
             }
         }
     };
-    (0..CALLERS).map(caller).collect::<JoinSet<_>>().join_all().await;
-    let (seconds, calls) = (started.elapsed().as_secs_f64(), (CALLERS * CALLS_EACH) as u64);
+    let work = async { _ = (0..CALLERS).map(caller).collect::<JoinSet<_>>().join_all().await };
+    let rate = support::rate(calls, work).await;
     assert_eq!(total(targets).await - before, calls);
-    calls as f64 / seconds
+    rate
 }
 
 /// Two silos, and references on the first to grains that live on the second.
@@ -130,27 +131,26 @@ fn runtime(workers: usize) -> Result<Runtime> {
 }
 
 fn main() -> Result {
-    let (shared, first, second) = (runtime(2)?, runtime(1)?, runtime(1)?);
-    let actors = shared.block_on(bare_actors())?;
+    let local = support::runtime();
+    let actors = local.block_on(bare_actors())?;
     let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()])?;
     let (certificate, key) = (own.cert.pem(), own.signing_key.serialize_pem());
     let tls =
         Tls::trusting(certificate.as_bytes())?.identity(certificate.as_bytes(), key.as_bytes())?;
 
-    for (name, security, near, far) in [
-        ("a worker each, as in two processes", Security::Plaintext, &first, &second),
-        ("the same with TLS", Security::Tls(tls), &first, &second),
-        ("sharing two workers", Security::Plaintext, &shared, &shared),
+    for (name, security, workers) in [
+        ("silo to silo, a worker each", Security::Plaintext, 1),
+        ("the same with TLS", Security::Tls(tls), 1),
+        ("silo to silo, two workers each", Security::Plaintext, 2),
     ] {
-        let (_silos, grains) = near.block_on(remote_grains(security, far))?;
-        let round = |_| {
-            (near.block_on(calls_per_second(&grains)), shared.block_on(calls_per_second(&actors)))
-        };
-        let mut pairs: Vec<_> = (0..ROUNDS).map(round).collect();
-        pairs.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
-        let (remote, local) = pairs[ROUNDS / 2];
-        let ratio = remote / local;
-        println!("{name:<36}{remote:>9.0} calls/s  {ratio:.2}x ractor's local {local:.0}");
+        let (near, far) = (runtime(workers)?, runtime(workers)?);
+        let (_silos, grains) = near.block_on(remote_grains(security, &far))?;
+        support::compare(
+            name,
+            ROUNDS,
+            &mut || near.block_on(calls_per_second(&grains)),
+            &mut [("ractor's local calls", &mut || local.block_on(calls_per_second(&actors)))],
+        );
     }
     Ok(())
 }

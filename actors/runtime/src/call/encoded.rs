@@ -18,7 +18,9 @@ use crate::{
 
 /// Fields go by name, so that silos of different releases understand each other's values.
 pub(crate) fn encode(value: &impl Serialize) -> std::result::Result<Bytes, Fault> {
-    rmp_serde::to_vec_named(value).map(Bytes::from).map_err(Fault::codec)
+    let bytes = rmp_serde::to_vec_named(value).map_err(Fault::codec)?;
+    // With no spare capacity, `Bytes` needs no allocation of its own.
+    Ok(bytes.into_boxed_slice().into())
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> std::result::Result<T, Fault> {

@@ -1,6 +1,7 @@
 //! Handles the frames that reach a node.
 
 use std::{
+    borrow::Cow,
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
@@ -12,9 +13,10 @@ use tracing::Span;
 use super::{
     Peer, Request, Response, census, directory,
     resequencer::Resequencer,
-    wire::{Frame, Message},
+    wire::{Call, Content, Header, unpack},
 };
 use crate::{
+    Fault, GrainId,
     activation::Launch,
     call::{Body, Encoded, Job, Lineage, ReplyTo},
     node::Node,
@@ -38,17 +40,18 @@ impl Mailroom {
 }
 
 impl Inbox for Mailroom {
-    fn deliver(&self, from: &NodeId, frame: Bytes) {
-        self.handle(from, move |peer| match Frame::decode(&frame) {
-            Ok(frame) => peer.receive(frame),
-            Err(fault) => tracing::error!(from = %peer.id, %fault, "dropped a frame"),
+    fn deliver(&self, from: &NodeId, mut frame: Bytes) {
+        self.handle(from, move |peer| match Header::take(&mut frame) {
+            Ok(header) => peer.receive(header, frame),
+            Err(fault) => peer.dropped(&fault),
         });
     }
 
-    fn undelivered(&self, to: &NodeId, frame: Bytes, refusal: Refusal) {
+    fn undelivered(&self, to: &NodeId, mut frame: Bytes, refusal: Refusal) {
         self.handle(to, move |peer| {
             peer.suspicion.notify_one();
-            if let Ok(Frame { id, message: Message::Request { .. }, .. }) = Frame::decode(&frame) {
+            let header = Header::take(&mut frame);
+            if let Ok(Header { content: Content::Call | Content::Request, id, .. }) = header {
                 peer.bounced(id, refusal);
             }
         });
@@ -63,7 +66,7 @@ impl Inbox for Mailroom {
 }
 
 pub(super) struct Inbound {
-    requests: Resequencer<(u64, Request)>,
+    requests: Resequencer<(Header, Bytes)>,
     watching_gap: bool,
     silent_sweeps: u32,
 }
@@ -81,21 +84,17 @@ impl Inbound {
 }
 
 impl Peer {
-    fn receive(self: Arc<Self>, Frame { view, id, message }: Frame) {
-        if view > self.node.view_version() {
+    fn receive(self: Arc<Self>, header: Header, body: Bytes) {
+        if header.view > self.node.view_version() {
             self.node.membership.hurry();
         }
-        let (order, request) = match message {
-            Message::Response(response) => return self.responded(id, response),
-            Message::Request { order: None, request } => return self.serve(id, request),
-            Message::Request { order: Some(order), request } => (order, request),
-        };
+        let Some(order) = header.order else { return self.open(header, body) };
         // The lock is held while serving, so that two connections cannot swap two requests.
         let mut inbound = self.inbound.lock();
         inbound.silent_sweeps = 0;
-        let mut next = inbound.requests.accept(order, (id, request));
-        while let Some((id, request)) = next.take().or_else(|| inbound.requests.pop()) {
-            self.serve(id, request);
+        let mut next = inbound.requests.accept(order, (header, body));
+        while let Some((header, body)) = next.take().or_else(|| inbound.requests.pop()) {
+            self.open(header, body);
         }
         if let Some(last) = inbound.requests.last_held().filter(|_| !inbound.watching_gap) {
             inbound.watching_gap = true;
@@ -107,8 +106,8 @@ impl Peer {
         loop {
             sleep(GAP_PATIENCE).await;
             let mut inbound = self.inbound.lock();
-            while let Some((id, request)) = inbound.requests.pop_through(last) {
-                self.serve(id, request);
+            while let Some((header, body)) = inbound.requests.pop_through(last) {
+                self.open(header, body);
             }
             let Some(later) = inbound.requests.last_held() else {
                 inbound.watching_gap = false;
@@ -119,24 +118,45 @@ impl Peer {
     }
 
     /// Never waits, so that the directory sees one node's requests in their order.
+    fn open(self: &Arc<Self>, Header { content, id, .. }: Header, body: Bytes) {
+        let opened = match content {
+            Content::Call => Call::read(&body).map(|call| self.serve_call(id, call, &body)),
+            Content::Request => unpack(&body).map(|request| self.serve(id, request)),
+            Content::Value => return self.responded(id, Response::Reply(Ok(body))),
+            Content::Response => unpack(&body).map(|response| self.responded(id, response)),
+        };
+        opened.unwrap_or_else(|fault| self.dropped(&fault));
+    }
+
+    fn dropped(&self, fault: &Fault) {
+        tracing::error!(from = %self.id, %fault, "dropped a frame");
+    }
+
+    fn serve_call(self: &Arc<Self>, id: u64, call: Call<'_>, body: &Bytes) {
+        let Call { time_left, kind, key, method, args, lineage } = call;
+        let grain = GrainId { kind: kind.to_owned().into(), key: key.into() };
+        let Some(slot) = self.node.hosted_slot(&grain) else {
+            return self.respond(id, Response::Elsewhere(None));
+        };
+        let lineage = Lineage::from(lineage);
+        let span = lineage.trace.map_or_else(Span::none, |trace| {
+            let trace_id = format_args!("{trace:016x}");
+            tracing::info_span!(parent: None, "call", %grain, method, %trace_id, from = %self.id)
+        });
+        let known = slot.kind.handler(method).map(|handler| Cow::Borrowed(handler.name));
+        let method = known.unwrap_or_else(|| method.to_owned().into());
+        let reply_to = ReplyTo::Remote { peer: self.clone(), request: id };
+        let body = Body::Encoded(Box::new(Encoded::new(method, body.slice_ref(args), reply_to)));
+        let deadline = self.node.uptime().after(time_left);
+        let job = Job { span, ..Job::new("unknown", deadline, lineage, body) };
+        if let Some(job) = job.encoded(&slot) {
+            slot.submit(job, Launch::Inline);
+        }
+    }
+
     fn serve(self: &Arc<Self>, id: u64, request: Request) {
         let node = &self.node;
-        let reply_to = || ReplyTo::Remote { peer: self.clone(), request: id };
         let response = match request {
-            Request::Call { grain, method, args, nanos_left, lineage } => {
-                let Some(slot) = node.hosted_slot(&grain) else {
-                    return self.respond(id, Response::Elsewhere(None));
-                };
-                let lineage = Lineage::from(lineage);
-                let span = lineage.trace.map_or_else(Span::none, |trace| {
-                    let (trace_id, method) = (format_args!("{trace:016x}"), &*method);
-                    tracing::info_span!(parent: None, "call", %grain, method, %trace_id, from = %self.id)
-                });
-                let deadline = node.uptime().after(Duration::from_nanos(nanos_left));
-                let body = Body::Encoded(Box::new(Encoded::new(method, args, reply_to())));
-                let job = Job { span, ..Job::new("unknown", deadline, lineage, body) };
-                return job.encoded(&slot).map_or((), |job| slot.submit(job, Launch::Inline));
-            }
             Request::Locate { grain, view, suggestion, keeps } => {
                 let directory = node.directory();
                 let slot = node.hosted_slot(&grain).filter(|_| directory.view.version == view);

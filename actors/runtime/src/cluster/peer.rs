@@ -7,6 +7,8 @@ use std::{
     time::Duration,
 };
 
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     sync::{Notify, oneshot},
@@ -16,7 +18,7 @@ use tokio::{
 use super::{
     Request, Response, directory,
     inbox::Inbound,
-    wire::{Frame, Message},
+    wire::{Call, Draft},
 };
 use crate::{
     Error, Fault,
@@ -86,7 +88,7 @@ pub(crate) struct Peer {
 struct Outbound {
     next_id: u64,
     next_order: u64,
-    pending: BTreeMap<u64, Pending>,
+    pending: HashMap<u64, Pending, FixedState>,
 }
 
 enum Pending {
@@ -144,63 +146,63 @@ impl Peer {
             let trace_id = format_args!("{trace:016x}");
             tracing::debug!(parent: &job.span, %trace_id, grain = %slot.id(), silo = %self.id, "calling");
         }
-        let request = Request::Call {
-            grain: slot.id(),
-            method: call.method.clone(),
-            args: call.args.clone(),
-            nanos_left: job.deadline.0.saturating_sub(self.node.uptime().0),
+        let call = Call {
+            time_left: Duration::from_nanos(job.deadline.0.saturating_sub(self.node.uptime().0)),
+            kind: &slot.kind.name,
+            key: &slot.key,
+            method: &call.method,
+            args: &call.args,
             lineage: job.lineage.to_wire(),
         };
-        self.request(request, Some(Pending::Call(slot.clone(), job)));
+        self.request(call.draft(), true, Some(Pending::Call(slot.clone(), job)));
     }
 
     pub async fn ask(&self, request: Request, patience: Duration) -> Result<Response, Silence> {
         let (sender, response) = oneshot::channel();
-        self.request(request, Some(Pending::Question(sender, self.node.uptime().after(patience))));
+        let pending = Pending::Question(sender, self.node.uptime().after(patience));
+        self.request(request.draft(), request.is_ordered(), Some(pending));
         let response = timeout(patience, response).await.ok().and_then(Result::ok);
         response.unwrap_or(Err(Silence::Failed(Fault::Timeout)))
     }
 
     /// Sends a request whose response does not matter.
     pub fn notify(&self, request: Request) {
-        self.request(request, None);
+        self.request(request.draft(), request.is_ordered(), None);
     }
 
-    fn request(&self, request: Request, pending: Option<Pending>) {
+    fn request(&self, draft: Result<Draft, Fault>, is_ordered: bool, pending: Option<Pending>) {
         // The lock is held until the frame is queued, so that frames leave in their order.
         let mut outbound = self.outbound.lock();
-        let (id, order) = (outbound.next_id, request.is_ordered().then_some(outbound.next_order));
-        let sent = if order.is_some() && outbound.pending.len() >= MAX_PENDING {
+        let (id, order) = (outbound.next_id, is_ordered.then_some(outbound.next_order));
+        let sent = if is_ordered && outbound.pending.len() >= MAX_PENDING {
             Err(Fault::Overloaded)
         } else {
-            self.send(id, Message::Request { order, request })
+            draft.and_then(|draft| self.send(draft, id, order))
         };
-        match sent {
-            Ok(()) => {
-                outbound.next_id = id.wrapping_add(1);
-                outbound.next_order += u64::from(order.is_some());
-                outbound.pending.extend(pending.map(|pending| (id, pending)));
-            }
-            Err(fault) => {
-                drop(outbound);
-                pending.into_iter().for_each(|pending| pending.fail(Error::NotRun(fault.clone())));
-            }
+        if let Err(fault) = sent {
+            drop(outbound);
+            return pending.map_or((), |pending| pending.fail(Error::NotRun(fault)));
+        }
+        outbound.next_id = id.wrapping_add(1);
+        outbound.next_order += u64::from(is_ordered);
+        if let Some(pending) = pending {
+            outbound.pending.insert(id, pending);
         }
     }
 
     pub fn respond(&self, id: u64, response: Response) {
-        if let Err(fault @ Fault::Codec(_)) = self.send(id, Message::Response(response)) {
-            let failure = Response::Reply(Err(Error::MaybeRan(fault)));
+        let send = |response: Response| self.send(response.draft()?, id, None);
+        if let Err(fault @ Fault::Codec(_)) = send(response) {
             // If this is lost too, the caller times out.
-            let _ = self.send(id, Message::Response(failure));
+            let _ = send(Response::Reply(Err(Error::MaybeRan(fault))));
         }
     }
 
-    fn send(&self, id: u64, message: Message) -> Result<(), Fault> {
+    fn send(&self, draft: Draft, id: u64, order: Option<u64>) -> Result<(), Fault> {
         if self.node.has_ended() {
             return Err(Fault::Stopped);
         }
-        let frame = Frame { view: self.node.view_version(), id, message }.encode()?;
+        let frame = draft.seal(self.node.view_version(), id, order)?;
         self.node.endpoint.send(&self.id, frame).map_err(|_| Fault::Overloaded)
     }
 
@@ -246,9 +248,12 @@ impl Peer {
 
     fn fail_pending(&self, fault: Fault, mut is_lost: impl FnMut(u64, &Pending) -> bool) {
         let mut outbound = self.outbound.lock();
-        let lost: Vec<_> =
-            outbound.pending.extract_if(.., |id, pending| is_lost(*id, pending)).collect();
+        let mut lost: Vec<_> =
+            outbound.pending.extract_if(|id, pending| is_lost(*id, pending)).collect();
+        outbound.pending.shrink_to_fit();
         drop(outbound);
+        // The table's order differs between processors, and a run must replay on any.
+        lost.sort_by_key(|(id, _)| *id);
         lost.into_iter().for_each(|(_, pending)| pending.fail(Error::MaybeRan(fault.clone())));
     }
 
