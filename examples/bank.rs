@@ -131,7 +131,7 @@ async fn the_total_survives_chaos(sim: Sim) -> Result<()> {
 
 fn main() {
     let seeds = 0..100;
-    match sim::search(seeds.clone(), &the_total_survives_chaos) {
+    match sim::search(seeds.clone(), the_total_survives_chaos) {
         None => println!("The total held through {} schedules of faults.", seeds.count()),
         Some(run) => panic!("seed {} failed: {:?}", run.seed, run.outcome),
     }

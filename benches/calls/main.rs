@@ -1,7 +1,10 @@
 //! Grain calls beside bare ractor, and beside actix with `--features peers`.
 
+#![allow(clippy::disallowed_methods, reason = "benchmarks run on the real clock")]
+
 #[cfg(feature = "peers")]
 mod actix_peer;
+mod features;
 mod grains;
 mod ractor_peer;
 #[path = "../support/mod.rs"]
@@ -142,4 +145,5 @@ fn main() {
             ("actix", &mut || actix_peer::activations(200_000)),
         ],
     );
+    runtime.block_on(features::run());
 }

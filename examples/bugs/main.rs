@@ -26,7 +26,7 @@ enum Version {
 /// `symptom` is the message of the assertion that the bug must trip.
 fn hunt(symptom: &str, test: impl AsyncFn(Sim, Version) -> Result<()>) {
     let buggy = async |sim| test(sim, Version::Buggy).await;
-    let found = sim::search(SEEDS, &buggy).expect("the search finds the bug");
+    let found = sim::search(SEEDS, buggy).expect("the search finds the bug");
     let failure = found.outcome.clone().expect_err("a run that was found has failed");
     assert!(failure.to_string().contains(symptom), "{failure}");
     println!("\nSeed {} shows that {symptom}. It takes:", found.seed);
@@ -36,12 +36,12 @@ fn hunt(symptom: &str, test: impl AsyncFn(Sim, Version) -> Result<()>) {
         }
     }
 
-    let replay = sim::run(found.seed.clone(), &buggy);
+    let replay = sim::run(found.seed.clone(), buggy);
     assert_eq!((replay.hash(), replay.outcome), (found.hash(), Err(failure)));
     println!("The seed replays it exactly.");
 
     let without_faults = Seed { faults: Some(Vec::new()), ..found.seed };
-    assert_eq!(sim::run(without_faults, &buggy).outcome, Ok(()));
+    assert_eq!(sim::run(without_faults, buggy).outcome, Ok(()));
 
     if let Some(run) = sim::search(SEEDS, async |sim| test(sim, Version::Fixed).await) {
         panic!("the fixed grain fails too: {run:?}\n{}", run.trace.tail(100));

@@ -154,11 +154,14 @@ impl Error {
 
 impl Outcome {
     pub(crate) fn of<T, E>(result: &Result<T, E>) -> Self {
-        match result {
-            Ok(_) => Self::Ok,
-            Err(Error::Grain(_)) => Self::GrainError,
-            Err(Error::NotRun(fault)) => Self::NotRun(fault.clone()),
-            Err(Error::MaybeRan(fault)) => Self::MaybeRan(fault.clone()),
+        result.as_ref().map_or_else(Self::of_error, |_| Self::Ok)
+    }
+
+    pub(crate) fn of_error<E>(error: &Error<E>) -> Self {
+        match error {
+            Error::Grain(_) => Self::GrainError,
+            Error::NotRun(fault) => Self::NotRun(fault.clone()),
+            Error::MaybeRan(fault) => Self::MaybeRan(fault.clone()),
         }
     }
 }

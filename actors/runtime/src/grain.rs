@@ -128,23 +128,32 @@ pub enum DeactivationReason {
 }
 
 /// An activation's value. The runtime forgets its type, so that its machinery is compiled once.
-pub(crate) type Instance = Arc<dyn Any + Send + Sync>;
+pub(crate) type Instance = Arc<Hosted<dyn Any + Send + Sync>>;
+
+/// A grain with its slot, so that a turn that owns the grain need count no other reference.
+pub(crate) struct Hosted<G: ?Sized> {
+    pub slot: Arc<Slot>,
+    pub grain: G,
+}
 
 /// A method's hold on its grain for one turn.
 pub struct Turn<'a, G> {
     instance: &'a mut Instance,
-    pub(crate) slot: &'a Arc<Slot>,
     grain: PhantomData<fn() -> G>,
 }
 
 impl<'a, G: 'static> Turn<'a, G> {
-    pub(crate) fn new(instance: &'a mut Instance, slot: &'a Arc<Slot>) -> Self {
-        Self { instance, slot, grain: PhantomData }
+    pub(crate) fn new(instance: &'a mut Instance) -> Self {
+        Self { instance, grain: PhantomData }
+    }
+
+    pub(crate) fn slot(&self) -> &Arc<Slot> {
+        &self.instance.slot
     }
 
     /// The grain, for a method of any [`Access`].
     pub fn shared(&self) -> &G {
-        self.instance.downcast_ref().expect("a slot holds the type that was registered")
+        self.instance.grain.downcast_ref().expect("a slot holds the type that was registered")
     }
 
     /// The grain, for a method whose access is [`Access::Exclusive`].
@@ -152,8 +161,8 @@ impl<'a, G: 'static> Turn<'a, G> {
     /// # Panics
     /// In a reentrant turn.
     pub fn exclusive(&mut self) -> &mut G {
-        let grain = Arc::get_mut(self.instance).expect("a reentrant turn must use `Turn::shared`");
-        grain.downcast_mut().expect("a slot holds the type that was registered")
+        let hosted = Arc::get_mut(self.instance).expect("a reentrant turn must use `Turn::shared`");
+        hosted.grain.downcast_mut().expect("a slot holds the type that was registered")
     }
 
     pub(crate) fn instance(&mut self) -> &mut Instance {

@@ -52,10 +52,10 @@ impl<T: Message, E: Message> Streaming<T, E> {
     }
 
     /// Starts serving the stream from the activation whose turn this is.
-    pub fn open<G>(self, turn: &Turn<'_, G>) -> Result<StreamHandle, E> {
+    pub fn open<G: 'static>(self, turn: &Turn<'_, G>) -> Result<StreamHandle, E> {
         let items = self.0.map(|item| encode_result(item.map_err(Error::after_running)));
-        let life = Life::current(turn.slot);
-        turn.slot.node().streams.open(life, items.boxed()).map_err(Error::MaybeRan)
+        let life = Life::current(turn.slot());
+        turn.slot().node().streams.open(life, items.boxed()).map_err(Error::MaybeRan)
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::{
 
 use crate::{
     Error, Result, Schedule, Turn,
-    activation::{Life, Slot},
+    activation::Life,
     call::{Encoded, Job, Typed},
     grain::Instance,
     observe::Outcome,
@@ -125,17 +125,13 @@ struct TimerTick<G, F> {
 }
 
 impl<G: 'static, F: for<'a> TimerFn<'a, G>> Typed for TimerTick<G, F> {
-    fn run<'a>(
-        &'a mut self,
-        grain: &'a mut Instance,
-        slot: &'a Arc<Slot>,
-    ) -> BoxFuture<'a, Outcome> {
+    fn run<'a>(&'a mut self, grain: &'a mut Instance) -> BoxFuture<'a, Outcome> {
         Box::pin(async move {
             if self.timer.plan().revision == self.revision {
-                let mut turn = Turn::<G>::new(grain, slot);
+                let mut turn = Turn::<G>::new(grain);
                 let tick = (self.method)(turn.exclusive());
                 if let Err(error) = tick.await {
-                    tracing::warn!(grain = %slot.id(), %error, "a timer's tick failed");
+                    tracing::warn!(grain = %grain.slot.id(), %error, "a timer's tick failed");
                 }
             }
             Outcome::Ok

@@ -19,7 +19,9 @@ use parking_lot::Mutex;
 use super::{Life, Slot, control};
 use crate::{
     Context, DeactivationReason, Error, Fault, Grain, GrainOptions, Key, Result, Tick, Turn,
-    call::Handler, grain::Instance, node::Node,
+    call::Handler,
+    grain::{Hosted, Instance},
+    node::Node,
 };
 
 pub(crate) const SHARDS: usize = 16;
@@ -27,7 +29,7 @@ pub(crate) const SHARDS: usize = 16;
 /// A shard is not searched for unused slots until it has this many.
 const MIN_PURGE_LEN: usize = 1024;
 
-type Hook<Args> = for<'a> fn(&'a mut Instance, &'a Arc<Slot>, Args) -> BoxFuture<'a, Result<()>>;
+type Hook<Args> = for<'a> fn(&'a mut Instance, Args) -> BoxFuture<'a, Result<()>>;
 
 /// A registered grain type, without its Rust type.
 #[derive(Clone, Copy)]
@@ -46,14 +48,14 @@ impl Code {
             type_id: TypeId::of::<G>(),
             reminders: G::REMINDERS,
             activate: |life| Box::pin(activate::<G>(life)),
-            deactivate: |grain, slot, reason| {
-                Box::pin(async move {
-                    Turn::<G>::new(grain, slot).exclusive().on_deactivate(reason).await
-                })
+            deactivate: |grain, reason| {
+                Box::pin(
+                    async move { Turn::<G>::new(grain).exclusive().on_deactivate(reason).await },
+                )
             },
-            remind: |grain, slot, (method, tick)| {
+            remind: |grain, (method, tick)| {
                 Box::pin(async move {
-                    Turn::<G>::new(grain, slot).exclusive().on_reminder(method, tick).await
+                    Turn::<G>::new(grain).exclusive().on_reminder(method, tick).await
                 })
             },
             handler: G::handler,
@@ -66,9 +68,10 @@ async fn activate<G: Grain>(life: Life) -> Result<Instance> {
         let cause = format!("{:?} is not a key of `{}`", life.slot.key, G::NAME);
         return Err(Error::NotRun(Fault::Codec(cause)));
     };
+    let slot = life.slot.clone();
     let mut grain = G::create(Context::new(life, key)).await?;
     grain.on_activate().await?;
-    Ok(Arc::new(grain))
+    Ok(Arc::new(Hosted { slot, grain }))
 }
 
 pub(crate) struct Kind {

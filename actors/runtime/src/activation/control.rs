@@ -29,7 +29,7 @@ impl Method<()> for Wake {
     type Err = Never;
 
     async fn run(turn: Turn<'_, ()>, (): ()) -> Deferred<NodeId> {
-        Deferred::ready(Ok(turn.slot.node().id.clone()))
+        Deferred::ready(Ok(turn.slot().node().id.clone()))
     }
 }
 
@@ -42,7 +42,7 @@ impl Method<()> for Deactivate {
     type Err = Never;
 
     async fn run(turn: Turn<'_, ()>, (): ()) -> Deferred<()> {
-        turn.slot.close_if(DeactivationReason::Requested, |_| true)
+        turn.slot().close_if(DeactivationReason::Requested, |_| true)
     }
 }
 
@@ -74,7 +74,7 @@ impl Method<()> for Move {
     type Err = Never;
 
     async fn run(turn: Turn<'_, ()>, silo: NodeId) -> Deferred<NodeId> {
-        let (slot, node) = (turn.slot, turn.slot.node());
+        let (slot, node) = (turn.slot(), turn.slot().node());
         if silo == node.id {
             return Deferred::ready(Ok(silo));
         }

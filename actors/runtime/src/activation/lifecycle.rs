@@ -1,7 +1,8 @@
 //! How an activation begins and ends.
 
-use std::{mem, sync::Arc};
+use std::{mem, pin::pin, sync::Arc};
 
+use futures::future::poll_immediate;
 use tokio::time::timeout;
 
 use super::{Launch, Slot, Step, slot::State};
@@ -88,8 +89,16 @@ impl Slot {
         lineage: Lineage,
         hook: impl Future<Output = Result<T>>,
     ) -> std::result::Result<T, Fault> {
-        let frame = Frame::turn(self, epoch, lineage);
-        match frame.run(timeout(self.kind.options.hook_timeout, hook)).await {
+        let frame = Frame::turn(self, epoch, &lineage);
+        let mut hook = pin!(hook);
+        // Most hooks end without waiting, and need no timer.
+        let limited = async {
+            match poll_immediate(hook.as_mut()).await {
+                Some(result) => Ok(result),
+                None => timeout(self.kind.options.hook_timeout, hook).await,
+            }
+        };
+        match frame.run(pin!(limited)).await {
             Ok(Ok(result)) => result.map_err(Error::into_fault),
             Ok(Err(_elapsed)) => Err(Fault::Timeout),
             Err(panic) => Err(self.report_panic(panic)),
@@ -108,7 +117,7 @@ impl Slot {
             let hook = async move {
                 match reason {
                     DeactivationReason::Faulted => Ok(()),
-                    _ => (code.deactivate)(&mut grain, self, reason).await,
+                    _ => (code.deactivate)(&mut grain, reason).await,
                 }
             };
             if let Err(fault) = self.run_hook(epoch, Lineage::default(), hook).await {
@@ -201,7 +210,8 @@ impl Life {
         };
         let life = self.clone();
         self.slot.node().tasks.spawn(async move {
-            if let Some(Err(panic)) = ended.run_until_cancelled(Frame::background().run(task)).await
+            if let Some(Err(panic)) =
+                ended.run_until_cancelled(Frame::BACKGROUND.run(pin!(task))).await
             {
                 life.slot.report_panic(panic);
                 life.close(DeactivationReason::Faulted);

@@ -1,7 +1,8 @@
 //! One node's record of one grain: its queue, its activation, or the way to it.
 
-use std::{mem, sync::Arc};
+use std::{mem, pin::pin, sync::Arc};
 
+use crossbeam_utils::Backoff;
 use tokio::task::coop;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -40,6 +41,8 @@ pub(crate) struct State {
     pub calls: u64,
     /// The running turn is a timer's, which does not count as use.
     pub ticking: bool,
+    /// The running turn is in its first poll on a caller's thread, so it is about to end.
+    pub on_caller: bool,
     pub extras: Option<Box<Extras>>,
 }
 
@@ -90,6 +93,7 @@ impl Slot {
             last_used: Uptime::default(),
             calls: 0,
             ticking: false,
+            on_caller: false,
             extras: None,
         };
         Self { kind, key: key.into(), worker, state: Mutex::new(state) }
@@ -125,11 +129,21 @@ impl Slot {
         if !(self.kind.lends_to_callers && self.node().is_serving(now)) {
             return None;
         }
-        let mut state = self.state.lock();
-        let lent = state.turns.enter(access)?;
-        state.last_used = now;
-        state.calls += 1;
-        Some(lent)
+        let backoff = Backoff::new();
+        loop {
+            let mut state = self.state.lock();
+            if let Some(lent) = state.turns.enter(access) {
+                (state.last_used, state.on_caller) = (now, true);
+                state.calls += 1;
+                return Some(lent);
+            }
+            // One queued call makes every later one queue too, so a short wait costs less.
+            if !state.on_caller || !state.turns.queue.is_empty() || backoff.is_completed() {
+                return None;
+            }
+            drop(state);
+            backoff.snooze();
+        }
     }
 
     #[inline]
@@ -148,7 +162,7 @@ impl Slot {
         self.node().observe(|| Event::TurnEnded { grain: self.id(), method });
         let mut state = self.state.lock();
         state.turns.leave(grain);
-        state.ticking = false;
+        (state.ticking, state.on_caller) = (false, false);
         if took_time {
             state.last_used = self.node().rough_uptime();
         }
@@ -265,9 +279,10 @@ impl Slot {
                     state.turns.queue.shrink_to_fit();
                 }
             }
-            let frame = Frame::turn(self, epoch, job.lineage.clone());
+            let lineage = job.lineage.clone();
+            let frame = Frame::turn(self, epoch, &lineage);
             let span = mem::replace(&mut job.span, tracing::Span::none());
-            let ended = frame.run(job.run(&mut grain, self)).instrument(span).await;
+            let ended = frame.run(pin!(job.run(&mut grain, self))).instrument(span).await;
             ended.unwrap_or_else(|panic| Outcome::MaybeRan(self.panicked(panic)))
         };
         // The grain is free before the caller hears, so that its next call can run inline.

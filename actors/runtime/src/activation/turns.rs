@@ -163,6 +163,8 @@ impl<J: Queued, G: Clone> Turns<J, G> {
 
     /// Gives up everything, because the node has ended.
     pub fn abandon(&mut self) -> (VecDeque<J>, Option<G>) {
+        // A grain that is lent out must not come to rest here, where nothing would drop it.
+        self.close(DeactivationReason::Faulted);
         (mem::take(&mut self.queue), self.grain.take())
     }
 

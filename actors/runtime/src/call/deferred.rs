@@ -36,7 +36,9 @@ use crate::{Error, Fault, GrainError, Message, Never, Result, observe::Outcome};
 pub struct Deferred<T, E = Never>(State<T, E>);
 
 enum State<T, E> {
-    Ready(Result<T, E>),
+    Value(T),
+    /// Boxed, so that a small reply travels in registers.
+    Failed(Box<Error<E>>),
     Pending(oneshot::Receiver<Deferred<T, E>>),
 }
 
@@ -51,34 +53,45 @@ impl<T, E> Deferred<T, E> {
     }
 
     /// A reply that is known already.
+    #[inline]
     pub fn ready(result: Result<T, E>) -> Self {
         Self::verbatim(result.map_err(Error::after_running))
     }
 
     /// A reply from the runtime, which alone may say that a call did not run.
+    #[inline]
     pub(crate) fn verbatim(result: Result<T, E>) -> Self {
-        Self(State::Ready(result))
+        Self(result.map_or_else(|error| State::Failed(Box::new(error)), State::Value))
+    }
+
+    pub(crate) fn into_ready(self) -> std::result::Result<Result<T, E>, Self> {
+        match self.0 {
+            State::Value(value) => Ok(Ok(value)),
+            State::Failed(error) => Ok(Err(*error)),
+            State::Pending(_) => Err(self),
+        }
     }
 
     #[inline]
-    pub(crate) fn into_ready(self) -> std::result::Result<Result<T, E>, Self> {
+    pub(crate) fn into_value(self) -> std::result::Result<T, Self> {
         match self.0 {
-            State::Ready(result) => Ok(result),
-            State::Pending(_) => Err(self),
+            State::Value(value) => Ok(value),
+            _ => Err(self),
         }
     }
 
     pub(crate) fn outcome_so_far(&self) -> Outcome {
         match &self.0 {
-            State::Ready(result) => Outcome::of(result),
-            State::Pending(_) => Outcome::Ok,
+            State::Failed(error) => Outcome::of_error(error),
+            State::Value(_) | State::Pending(_) => Outcome::Ok,
         }
     }
 
     pub(crate) async fn wait(mut self) -> Result<T, E> {
         loop {
             self = match self.0 {
-                State::Ready(result) => return result,
+                State::Value(value) => return Ok(value),
+                State::Failed(error) => return Err(*error),
                 State::Pending(next) => next.await.map_err(|_| Error::MaybeRan(Fault::Aborted))?,
             };
         }

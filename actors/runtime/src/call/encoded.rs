@@ -8,7 +8,6 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Access, Error, Fault, Message, Method, Result, Turn,
-    activation::Slot,
     cluster::{Peer, Response},
     grain::Instance,
     node::Node,
@@ -61,7 +60,7 @@ pub struct Handler {
     pub(crate) name: &'static str,
     pub(crate) access: Access,
     pub(crate) inline: bool,
-    run: for<'a> fn(&'a mut Instance, &'a Arc<Slot>, &'a [u8]) -> BoxFuture<'a, Answer>,
+    run: for<'a> fn(&'a mut Instance, &'a [u8]) -> BoxFuture<'a, Answer>,
 }
 
 impl Handler {
@@ -71,13 +70,13 @@ impl Handler {
             name: M::NAME,
             access: M::ACCESS,
             inline: M::INLINE,
-            run: |grain, slot, args| {
+            run: |grain, args| {
                 Box::pin(async move {
                     let args = match decode(args) {
                         Ok(args) => args,
                         Err(fault) => return Answer::Now(Err(Error::NotRun(fault))),
                     };
-                    match M::run(Turn::new(grain, slot), args).await.into_ready() {
+                    match M::run(Turn::new(grain), args).await.into_ready() {
                         Ok(result) => Answer::Now(encode_result(result)),
                         Err(later) => {
                             Answer::Later(Box::pin(async { encode_result(later.wait().await) }))
@@ -116,11 +115,11 @@ impl Encoded {
         Self { method, args, reply_to, handler: None, answer: None }
     }
 
-    pub(super) async fn run(&mut self, grain: &mut Instance, slot: &Arc<Slot>) -> Outcome {
+    pub(super) async fn run(&mut self, grain: &mut Instance) -> Outcome {
         let Some(handler) = self.handler else {
             return Outcome::NotRun(Fault::UnknownMethod(self.method.to_string()));
         };
-        match self.answer.insert((handler.run)(grain, slot, &self.args).await) {
+        match self.answer.insert((handler.run)(grain, &self.args).await) {
             Answer::Now(result) => Outcome::of(result),
             Answer::Later(_) => Outcome::Ok,
         }

@@ -1,6 +1,6 @@
 //! A call that waits in a queue, whatever its method.
 
-use std::{marker::PhantomData, sync::Arc};
+use std::marker::PhantomData;
 
 use futures::future::BoxFuture;
 use tracing::Span;
@@ -54,11 +54,7 @@ impl Role {
 /// A job whose arguments and reply are still Rust values.
 pub(crate) trait Typed: Send {
     /// Runs the method and keeps its reply.
-    fn run<'a>(
-        &'a mut self,
-        grain: &'a mut Instance,
-        slot: &'a Arc<Slot>,
-    ) -> BoxFuture<'a, Outcome>;
+    fn run<'a>(&'a mut self, grain: &'a mut Instance) -> BoxFuture<'a, Outcome>;
 
     /// Sends the failure, or else the reply that `run` kept.
     fn answer(self: Box<Self>, failure: Option<Error>);
@@ -127,21 +123,22 @@ impl Job {
     }
 
     /// Runs the filters and the method.
-    pub async fn run(&mut self, grain: &mut Instance, slot: &Arc<Slot>) -> Outcome {
+    pub async fn run(&mut self, grain: &mut Instance, slot: &Slot) -> Outcome {
         let filters = &slot.node().filters;
-        let call = (!filters.is_empty() && self.role() == Role::Call).then(|| Call {
-            grain: slot.id(),
-            method: self.method,
-            caller: self.lineage.caller(),
-        });
+        let is_filtered = !filters.is_empty() && self.role() == Role::Call;
         let method = match &mut self.body {
-            Body::Typed(call) => call.run(grain, slot),
-            Body::Encoded(call) => Box::pin(call.run(grain, slot)),
+            Body::Typed(call) => call.run(grain),
+            Body::Encoded(call) => Box::pin(call.run(grain)),
         };
-        match call {
-            None => method.await,
-            Some(call) => Next::new(&call, filters, method, &mut Verdict::default()).run().await,
+        if !is_filtered {
+            return method.await;
         }
+        let call = Call { grain: slot.id(), method: self.method, caller: self.lineage.caller() };
+        // Boxed, so that a silo without filters allocates no room for them in every turn.
+        Box::pin(
+            async move { Next::new(&call, filters, method, &mut Verdict::default()).run().await },
+        )
+        .await
     }
 
     pub fn finish(self, outcome: Outcome, slot: &Slot) {
@@ -178,14 +175,10 @@ struct TypedCall<G, M: Method<G>> {
 }
 
 impl<G: 'static, M: Method<G>> Typed for TypedCall<G, M> {
-    fn run<'a>(
-        &'a mut self,
-        grain: &'a mut Instance,
-        slot: &'a Arc<Slot>,
-    ) -> BoxFuture<'a, Outcome> {
+    fn run<'a>(&'a mut self, grain: &'a mut Instance) -> BoxFuture<'a, Outcome> {
         Box::pin(async move {
             let Some(args) = self.args.take() else { return Outcome::MaybeRan(Fault::Aborted) };
-            self.reply.insert(M::run(Turn::new(grain, slot), args).await).outcome_so_far()
+            self.reply.insert(M::run(Turn::new(grain), args).await).outcome_so_far()
         })
     }
 

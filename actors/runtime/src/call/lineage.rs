@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use crate::{GrainId, activation::Slot};
 
 // Set around each poll, because a turn moves from its caller's task to an actor's.
-scoped_thread_local!(static CURRENT: Frame);
+scoped_thread_local!(static CURRENT: for<'a> &'a Frame<'a>);
 
 /// Named values that follow a request through every call that it causes, across silos.
 ///
@@ -54,16 +54,16 @@ impl RequestContext {
 
     /// Runs `work` with this context, which every call that it makes carries.
     pub async fn scope<T>(self, work: impl Future<Output = T>) -> T {
-        let turn = Frame::read(|frame| frame.turn.clone()).flatten();
+        let spell = Frame::read(|frame| frame.spell()).flatten();
         let lineage = Frame::read(|frame| frame.lineage.clone()).unwrap_or_default();
-        let frame = Frame { turn, lineage: Lineage { context: self, ..lineage } };
+        let turn = spell.as_ref().map(|spell| (&spell.slot, spell.epoch));
+        let frame = Frame { turn, lineage: &Lineage { context: self, ..lineage } };
         let mut work = pin!(work);
         poll_fn(|cx| CURRENT.set(&frame, || work.as_mut().poll(cx))).await
     }
 }
 
 /// One unbroken spell of a grain being busy.
-#[derive(Clone)]
 struct Spell {
     slot: Arc<Slot>,
     epoch: u64,
@@ -111,7 +111,7 @@ impl Lineage {
     /// For a call that the running code waits for.
     #[inline]
     pub fn current() -> Self {
-        Frame::read(Frame::lineage_of_callee).unwrap_or_default()
+        Frame::read(|frame| frame.lineage_of_callee()).unwrap_or_default()
     }
 
     /// For a call that nobody waits for.
@@ -183,31 +183,37 @@ impl From<WireLineage> for Lineage {
 }
 
 /// The surroundings in which a grain's code is polled.
-pub(crate) struct Frame {
-    turn: Option<Spell>,
-    lineage: Lineage,
+#[derive(Clone, Copy)]
+pub(crate) struct Frame<'a> {
+    turn: Option<(&'a Arc<Slot>, u64)>,
+    lineage: &'a Lineage,
 }
 
-impl Frame {
-    #[inline]
-    pub fn turn(slot: &Arc<Slot>, epoch: u64, lineage: Lineage) -> Self {
-        Self { turn: Some(Spell { slot: slot.clone(), epoch }), lineage }
-    }
-
+impl<'a> Frame<'a> {
     /// For a grain's background task, which holds no turn.
-    pub fn background() -> Self {
-        Self { turn: None, lineage: Lineage::default() }
+    pub const BACKGROUND: Self = Self {
+        turn: None,
+        lineage: &Lineage { chain: None, context: RequestContext(None), trace: None },
+    };
+
+    #[inline]
+    pub fn turn(slot: &'a Arc<Slot>, epoch: u64, lineage: &'a Lineage) -> Self {
+        Self { turn: Some((slot, epoch)), lineage }
     }
 
     #[inline]
-    fn read<T>(read: impl FnOnce(&Self) -> T) -> Option<T> {
-        CURRENT.is_set().then(|| CURRENT.with(read))
+    fn read<T>(read: impl FnOnce(Frame<'_>) -> T) -> Option<T> {
+        CURRENT.is_set().then(|| CURRENT.with(|frame| read(*frame)))
     }
 
-    fn lineage_of_callee(&self) -> Lineage {
+    fn spell(self) -> Option<Spell> {
+        self.turn.map(|(slot, epoch)| Spell { slot: slot.clone(), epoch })
+    }
+
+    fn lineage_of_callee(self) -> Lineage {
         let mut lineage = self.lineage.clone();
-        if let Some(spell) = &self.turn {
-            lineage.chain = Some(Arc::new(Chain::Local(spell.clone(), lineage.chain)));
+        if let Some(spell) = self.spell() {
+            lineage.chain = Some(Arc::new(Chain::Local(spell, lineage.chain)));
         }
         lineage
     }
@@ -215,19 +221,23 @@ impl Frame {
     /// Polls a grain's code. A panic comes back as its message.
     #[inline]
     pub fn poll<F: Future + ?Sized>(
-        &self,
+        self,
         code: Pin<&mut F>,
         cx: &mut task::Context<'_>,
     ) -> Poll<Result<F::Output, String>> {
-        match catch_unwind(AssertUnwindSafe(|| CURRENT.set(self, || code.poll(cx)))) {
-            Ok(polled) => polled.map(Ok),
+        let mut polled = Poll::Pending;
+        match catch_unwind(AssertUnwindSafe(|| CURRENT.set(&self, || polled = code.poll(cx)))) {
+            Ok(()) => polled.map(Ok),
             Err(panic) => Poll::Ready(Err(panic_message(&*panic))),
         }
     }
 
-    pub async fn run<T>(&self, code: impl Future<Output = T>) -> Result<T, String> {
-        let mut code = pin!(code);
-        poll_fn(|cx| self.poll(code.as_mut(), cx)).await
+    /// It takes a pinned future, because an `async fn` would make room for two copies.
+    pub fn run<T>(
+        self,
+        mut code: impl Future<Output = T> + Unpin,
+    ) -> impl Future<Output = Result<T, String>> {
+        poll_fn(move |cx| self.poll(Pin::new(&mut code), cx))
     }
 }
 

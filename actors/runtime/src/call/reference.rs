@@ -156,8 +156,13 @@ async fn call<G: 'static, M: Method<G>>(
             reply
         }
     };
-    let result = match reply.into_ready() {
-        Ok(result) => result,
+    let result = match reply.into_value() {
+        // The usual way out. It keeps nothing across an await, so the value stays in registers.
+        Ok(value) if !pays => {
+            watch.end(|| Outcome::Ok);
+            return Ok(value);
+        }
+        Ok(value) => Ok(value),
         Err(reply) => wait(slot, reply, deadline).await,
     };
     watch.end(|| Outcome::of(&result));
@@ -183,15 +188,16 @@ fn take_turn<G: 'static, M: Method<G>>(
     args: M::Args,
 ) -> Deferred<M::Ok, M::Err> {
     slot.turn_started(M::NAME);
-    let (frame, own) = (Frame::turn(slot, epoch, Lineage::current()), slot.clone());
+    let lineage = Lineage::current();
     let mut turn = Box::pin(async move {
-        let reply = M::run(Turn::new(&mut grain, &own), args).await;
+        let reply = M::run(Turn::new(&mut grain), args).await;
         (grain, reply)
     });
     let settle = |slot: &Slot, ended: std::result::Result<_, String>| match ended {
         Ok((grain, reply)) => (Some(grain), reply),
         Err(panic) => (None, Deferred::verbatim(Err(Error::MaybeRan(slot.panicked(panic))))),
     };
+    let frame = Frame::turn(slot, epoch, &lineage);
     if let Poll::Ready(ended) = poll_inline(Waker::noop(), |cx| frame.poll(turn.as_mut(), cx)) {
         let (grain, reply) = settle(slot, ended);
         if let Some(step) = slot.leave(grain, M::NAME, false) {
@@ -199,9 +205,11 @@ fn take_turn<G: 'static, M: Method<G>>(
         }
         return reply;
     }
+    slot.state.lock().on_caller = false;
     let (promise, deferred) = Deferred::new();
     let (own, span) = (slot.clone(), Span::current());
     slot.node().tasks.hand_over_when_woken(Box::pin(async move {
+        let frame = Frame::turn(&own, epoch, &lineage);
         let (grain, reply) = settle(&own, frame.run(turn).instrument(span).await);
         let next = own.leave(grain, M::NAME, true);
         promise.forward(reply);

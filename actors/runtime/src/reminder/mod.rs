@@ -158,7 +158,8 @@ impl Method<()> for Fire {
 }
 
 async fn fire(mut turn: Turn<'_, ()>, name: String) -> Result<Option<Duration>> {
-    let (slot, life) = (turn.slot, Life::current(turn.slot));
+    let life = Life::current(turn.slot());
+    let slot = &life.slot;
     let (node, store, key) = (slot.node(), Store::of(&life, 0), row_key(&life, &name));
     let reading = lock(&life).await?;
     let Some((reminder, etag)) = Reminder::read(&store, &key).await? else { return Ok(None) };
@@ -171,7 +172,7 @@ async fn fire(mut turn: Turn<'_, ()>, name: String) -> Result<Option<Duration>> 
     node.metrics.reminder_was_late(now - reminder.due);
     let tick = Tick { name, due: SystemTime::UNIX_EPOCH + due, missed };
     if let Some(code) = slot.kind.code
-        && let Err(error) = (code.remind)(turn.instance(), slot, (method, tick)).await
+        && let Err(error) = (code.remind)(turn.instance(), (method, tick)).await
     {
         // A periodic reminder gets its next chance anyway. A one-shot has only retries.
         if reminder.period.is_none() {

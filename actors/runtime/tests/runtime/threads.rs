@@ -1,6 +1,9 @@
 //! The runtime on real threads, where the simulator's single thread cannot look.
 
-use std::{sync::Arc, thread};
+use std::{
+    sync::{Arc, OnceLock},
+    thread,
+};
 
 use futures::future::try_join_all;
 use grainery::{
@@ -108,6 +111,34 @@ async fn an_ended_silo_lets_go_of_its_storage_although_references_remain() {
     drop(silo);
     assert_eq!(counter.get().await, not_run(grainery::Fault::Stopped));
     assert_eq!(Arc::strong_count(&storage), 1);
+}
+
+#[derive(Grain)]
+#[grain(name = "saboteur", key = ())]
+struct Saboteur {
+    #[inject]
+    _held: Arc<()>,
+    #[inject]
+    silo: Arc<OnceLock<Silo>>,
+}
+
+#[grainery::methods]
+impl Saboteur {
+    pub fn kill_own_silo(&mut self) {
+        self.silo.get().inspect(|silo| silo.kill());
+    }
+}
+
+#[tokio::test]
+async fn a_grain_is_dropped_although_its_silo_ended_in_mid_turn() {
+    let (held, silo) = (Arc::new(()), Arc::new(OnceLock::<Silo>::new()));
+    let builder = Silo::builder().storage(Arc::new(Memory::default())).grain::<Saboteur>();
+    let started = builder.service(held.clone()).service(silo.clone()).start().await.unwrap();
+    let saboteur = started.grain::<Saboteur>(());
+    saboteur.location().await.unwrap();
+    silo.set(started).unwrap();
+    saboteur.kill_own_silo().await.unwrap();
+    assert_eq!(Arc::strong_count(&held), 1);
 }
 
 #[tokio::test]
