@@ -133,6 +133,8 @@ pub(crate) enum Place {
 /// Finds a cold grain's place, trying for as long as a call waits for it.
 pub(crate) async fn locate(slot: &Arc<Slot>) -> Result<Place, Fault> {
     let node = slot.node();
+    // Taken, so that a move does not also steer the grain's later activations.
+    let moving_to = slot.state.lock().extras.as_mut().and_then(|extras| extras.moving_to.take());
     let mut attempt = 0;
     loop {
         let now = node.serving().await;
@@ -145,7 +147,7 @@ pub(crate) async fn locate(slot: &Arc<Slot>) -> Result<Place, Fault> {
             let queue = &state.turns.queue;
             let wish = (!queue.is_empty()).then(|| Wish {
                 directed_here: queue.iter().any(Job::was_directed_here),
-                moving_to: state.extras.as_ref().and_then(|extras| extras.moving_to.clone()),
+                moving_to: moving_to.clone(),
             });
             (expired, wish)
         };
