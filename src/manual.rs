@@ -1,0 +1,13 @@
+//! Makes each Rust block in the manual a doctest.
+
+macro_rules! pages {
+    ($($page:ident),*) => {$(
+        #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+        mod $page {}
+    )*};
+}
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+pages!(cluster, grains, storage, testing);
