@@ -1,65 +1,20 @@
 //! sled on a real file system that loses power or fills up. These mount loop images, as root.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-    time::Duration,
-};
+use std::{collections::BTreeMap, fs, process::Command, time::Duration};
 
 use bytes::Bytes;
 use futures::future::join_all;
 use grainery::storage::{Batch, ETag, MAX_VALUE_BYTES, Sled, Storage, StorageError};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use tempfile::{TempDir, tempdir};
+use tempfile::tempdir;
 use tokio::time::sleep;
 
 use super::support::{
     child::{self, Child},
+    disk::Disk,
     filler, get, put, rounds, run,
 };
-
-/// ext4 on a loop image. The image holds only what the file system has sent to its disk.
-struct Disk(TempDir);
-
-impl Disk {
-    fn format(size: &str) -> Self {
-        Self::mount(|image| {
-            run(Command::new("mkfs.ext4").args(["-q", "-m0", "-b4096"]).arg(image).arg(size));
-        })
-    }
-
-    /// What a power cut would leave.
-    fn copy(&self) -> Self {
-        let original = self.0.path().join("image");
-        Self::mount(|image| _ = run(Command::new("cp").arg(original).arg(image)))
-    }
-
-    fn mount(make: impl FnOnce(&Path)) -> Self {
-        let disk = Self(tempdir().unwrap());
-        let image = disk.0.path().join("image");
-        make(&image);
-        fs::create_dir(disk.root()).unwrap();
-        run(Command::new("mount").args(["-o", "loop,commit=600"]).arg(image).arg(disk.root()));
-        disk
-    }
-
-    fn root(&self) -> PathBuf {
-        self.0.path().join("root")
-    }
-
-    fn store(&self) -> PathBuf {
-        self.root().join("data/store")
-    }
-}
-
-impl Drop for Disk {
-    fn drop(&mut self) {
-        _ = Command::new("umount").arg("--lazy").arg(self.root()).output();
-    }
-}
 
 /// Each writer appends a row and drops an old one; most also replace a second row in that batch.
 #[derive(Clone, Copy)]
@@ -232,15 +187,13 @@ async fn a_disk_that_fills_in_mid_write_recovers() {
     let disk = Disk::format("400M");
     let sled = Sled::open(disk.store()).unwrap();
     put(&sled, "kept", "value").await.unwrap();
-    let ballast = disk.root().join("ballast");
     let fill = async {
         while fs::metadata(disk.store().join("db")).unwrap().len() < 2 << 20 {
             tokio::task::yield_now().await;
         }
-        // It fails, having taken all that there is.
-        Command::new("fallocate").args(["-l", "400M"]).arg(&ballast).output().unwrap();
+        disk.fill()
     };
-    let (written, ()) = tokio::join!(put(&sled, "large", filler(0, MAX_VALUE_BYTES)), fill);
+    let (written, ballast) = tokio::join!(put(&sled, "large", filler(0, MAX_VALUE_BYTES)), fill);
     assert_eq!(written, Err(StorageError::Full));
     assert_eq!(put(&sled, "small", "value").await, Err(StorageError::Full));
 

@@ -2,6 +2,7 @@
 
 mod conformance;
 mod disk;
+mod network;
 mod postgres;
 mod processes;
 mod sled;

@@ -1,16 +1,18 @@
 use std::sync::Arc;
 
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, future::try_join_all};
 use grainery::{
+    Silo,
     postgres::Postgres,
     sim::conformance,
-    storage::{Batch, ETag, Storage, StorageError},
+    storage::{Batch, ETag, Sled, Storage, StorageError},
+    tree::{KeyRange, Tree, Trees, limits::MAX_VALUE_BYTES},
 };
 
 use super::support::{
     certificates::Authority,
     database::{Database, PASSWORD},
-    get, put,
+    filler, get, put,
 };
 
 async fn connect(database: &Database, cluster: &str) -> Postgres {
@@ -117,6 +119,28 @@ async fn the_server_is_verified_and_so_is_the_password() {
     assert!(refusal(&url.replace("127.0.0.1", "localhost")).await.contains("not valid for name"));
     let wrong = url.replace(PASSWORD, &PASSWORD.repeat(2));
     assert!(refusal(&wrong).await.contains("password authentication failed"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "starts PostgreSQL"]
+async fn a_backup_moves_a_tree_here_from_sled() {
+    let (directory, database) = (tempfile::tempdir().unwrap(), Database::start());
+    let start = async |storage: Arc<dyn Storage>| {
+        let silo = Trees::new("site").install(Silo::builder().storage(storage)).start().await;
+        let silo = silo.unwrap();
+        (Tree::open(&silo, "tree").unwrap(), silo)
+    };
+    let (old, _silo) = start(Arc::new(Sled::open(&directory).unwrap())).await;
+    let size = |n| if n == 0 { MAX_VALUE_BYTES } else { 200 };
+    old.put_many((0..20_000).map(|n| (n.to_string(), filler(n, size(n))))).await.unwrap();
+
+    let (new, silo) = start(Arc::new(connect(&database, "site").await)).await;
+    new.restore(old.backup().map(|part| Ok(part.unwrap()))).await.unwrap();
+    silo.kill();
+    let (new, _silo) = start(Arc::new(connect(&database, "site").await)).await;
+    let entries = async |tree: Tree| tree.scan(KeyRange::prefix("")).try_collect::<Vec<_>>().await;
+    let moved = entries(new).await.unwrap();
+    assert!(moved.len() == 20_000 && moved == entries(old).await.unwrap());
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 pub mod certificates;
 pub mod child;
 pub mod database;
+pub mod disk;
 pub mod site;
 
 use std::{env, net::TcpListener, process::Command};
