@@ -42,8 +42,8 @@ impl Directory {
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => refuse(
                 &path,
-                "is already open; share one `Sled` among a process's silos, and use PostgreSQL \
-                 for several processes",
+                "is locked, because it is already open; stop the process that has it, or use \
+                 another directory",
             ),
             TryLockError::Error(error) => cannot_open(error),
         })?;
