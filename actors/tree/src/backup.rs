@@ -35,6 +35,13 @@ pub(crate) fn write(link: Arc<Link>) -> BoxStream<'static, Result<Bytes>> {
     open.try_flatten_stream().boxed()
 }
 
+/// About how large a backup will be, once `start` holds enough of its first bytes to tell.
+pub fn estimate_backup_size(start: &[u8]) -> Option<u64> {
+    let (length, rest) = start.strip_prefix(SIGNATURE)?.split_first_chunk()?;
+    let description = rest.get(..u32::from_le_bytes(*length) as usize)?;
+    Some(Export::decode(&Bytes::copy_from_slice(description)).ok()?.bytes)
+}
+
 pub(crate) async fn restore(
     link: Arc<Link>,
     file: impl Stream<Item = io::Result<Bytes>>,

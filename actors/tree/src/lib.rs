@@ -49,6 +49,7 @@ mod typed;
 mod wal;
 mod write;
 
+pub use backup::estimate_backup_size;
 pub use change::{Change, ChangeKind, TreeObserver};
 pub use error::{Result, TreeError};
 pub use grainery_model as model;
