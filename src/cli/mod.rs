@@ -1,19 +1,31 @@
 //! The commands, and what their results mean to a shell.
 
+#![expect(dead_code, unused_imports, reason = "the commands that need a server use the rest")]
+
+mod demo;
 mod error;
+mod input;
+mod output;
+mod records;
 
 use std::{
     io::{self, Write},
     process::ExitCode,
 };
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use self::error::{Error, Result};
+use self::error::{Attempt, Error, Result};
 
-/// Sorted, durable trees that replicate between sites.
+const AFTER_HELP: &str = "\
+To see it work:        grainery demo
+To run two sites:      grainery init sites --sites a,b
+
+Exit status: 0 for success, 1 if a key is not found or the sites differ, 2 for an error.";
+
+/// Sorted, durable trees that replicate between sites
 #[derive(Parser)]
-#[command(name = "grainery", version)]
+#[command(name = "grainery", version, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -21,7 +33,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Seed one site from another through a silo's crash, then check every key
+    Demo(demo::Demo),
     /// Print a script that completes these commands in a shell
+    ///
+    /// For bash, add this to ~/.bashrc: source <(grainery completions bash)
     Completions { shell: clap_complete::Shell },
 }
 
@@ -30,28 +46,47 @@ enum Command {
 enum Outcome {
     Success,
     /// The answer is no: a key was not found, or a check found a difference.
-    #[expect(dead_code)]
     Negative,
 }
 
 pub fn main() -> ExitCode {
-    match Cli::parse().command.run() {
+    let cli =
+        Cli::from_arg_matches(&Cli::command().get_matches()).unwrap_or_else(|error| error.exit());
+    match cli.run() {
         Ok(Outcome::Success) => ExitCode::SUCCESS,
         Ok(Outcome::Negative) => ExitCode::from(1),
-        // A reader such as `head` has all that it wanted.
-        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        // A reader such as `head` has all that it wanted, but the command did not finish.
+        Err(Error::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            ExitCode::from(141)
+        }
+        Err(Error::Interrupted) => ExitCode::from(130),
         Err(error) => {
-            _ = writeln!(io::stderr(), "error: {error}");
+            output::note(format_args!("error: {error}"));
             ExitCode::from(2)
         }
     }
 }
 
-impl Command {
+impl Cli {
     fn run(self) -> Result<Outcome> {
-        match self {
-            Self::Completions { shell } => completions(shell),
+        match self.command {
+            Command::Demo(demo) => block_on(demo.run()),
+            Command::Completions { shell } => completions(shell),
         }
+    }
+}
+
+/// The command has this thread to itself, so it may block on files while tasks run on others.
+fn block_on(command: impl Future<Output = Result<Outcome>>) -> Result<Outcome> {
+    tokio::runtime::Runtime::new().cannot("start threads")?.block_on(command)
+}
+
+/// Drops the work at Ctrl-C, so that its temporary files are removed.
+async fn interruptible<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        Ok(()) = tokio::signal::ctrl_c() => Err(Error::Interrupted),
+        result = work => result,
     }
 }
 

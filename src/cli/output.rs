@@ -1,0 +1,102 @@
+//! What the user sees: results on standard output, messages and progress on standard error.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    time::{Duration, SystemTime},
+};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+
+use super::{Error, Result};
+
+const REDRAW: Duration = Duration::from_millis(100);
+
+/// Prints one line of results.
+pub fn say(line: impl Display) -> Result<()> {
+    writeln!(io::stdout(), "{line}").map_err(Error::Output)
+}
+
+/// Prints a message, if there is anywhere to print it.
+pub fn note(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
+}
+
+/// "1 key", "2 keys".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Text from elsewhere, with nothing in it that a terminal would obey.
+pub fn printable(text: &str) -> String {
+    let escaped = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escaped).collect()
+}
+
+/// A key in quotes, readable where it is text and exact where it is not.
+pub fn quoted(key: &[u8]) -> String {
+    match str::from_utf8(key) {
+        Ok(text) => format!("{text:?}"),
+        Err(_) => format!("\"{}\"", key.escape_ascii()),
+    }
+}
+
+/// The time of day.
+#[expect(clippy::disallowed_methods, reason = "commands run outside any silo")]
+pub fn now() -> SystemTime {
+    SystemTime::now()
+}
+
+/// A span of time, as exactly as a person cares to know it.
+pub fn roughly(span: Duration) -> String {
+    match span.as_secs() {
+        0 => format!("{} ms", span.as_millis()),
+        1..10 => format!("{:.1} s", span.as_secs_f64()),
+        seconds @ 10..120 => format!("{seconds} s"),
+        seconds @ 120..7200 => format!("{} min", seconds / 60),
+        seconds @ 7200..172_800 => format!("{} h", seconds / 3600),
+        seconds => format!("{} days", seconds / 86_400),
+    }
+}
+
+/// What a progress bar counts.
+#[derive(Clone, Copy)]
+pub enum Unit {
+    Bytes,
+    Rows,
+}
+
+/// A bar with a rate and the time left. It is drawn only on a terminal, and vanishes when dropped.
+pub fn progress(doing: &'static str, unit: Unit, total: Option<u64>) -> ProgressBar {
+    let template = match (unit, total) {
+        (Unit::Bytes, None) => "{spinner} {msg} {bytes}, {bytes_per_sec}",
+        (Unit::Rows, None) => "{spinner} {msg} {human_pos}, {rate}/s",
+        (Unit::Bytes, _) => "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
+        (Unit::Rows, _) => "{msg} {wide_bar} {human_pos}/{human_len}, {rate}/s, {eta} left",
+    };
+    let bar = styled(doing, template);
+    bar.set_length(total.unwrap_or_default());
+    bar
+}
+
+/// Shows that something of unknown length is going on.
+pub fn spinner(doing: &'static str) -> ProgressBar {
+    styled(doing, "{spinner} {msg} ({elapsed})")
+}
+
+/// Moves a bar whose total is an estimate, which the position may pass.
+pub fn advance(bar: &ProgressBar, position: u64) {
+    bar.set_length(bar.length().unwrap_or_default().max(position));
+    bar.set_position(position);
+}
+
+fn styled(doing: &'static str, template: &str) -> ProgressBar {
+    let rate = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+        _ = write!(out, "{}", indicatif::HumanCount(state.per_sec() as u64));
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are constants");
+    let bar = ProgressBar::no_length().with_style(style.with_key("rate", rate));
+    let bar = bar.with_message(doing).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(REDRAW);
+    bar
+}
