@@ -40,6 +40,8 @@ extern crate self as grainery;
 
 #[cfg(any(feature = "postgres", feature = "tcp"))]
 mod crypto;
+#[cfg(feature = "grpc")]
+pub mod grpc;
 #[cfg(doctest)]
 mod manual;
 #[cfg(feature = "postgres")]

@@ -10,4 +10,4 @@ macro_rules! pages {
 #[doc = include_str!("../README.md")]
 mod readme {}
 
-pages!(cluster, grains, storage, testing);
+pages!(cluster, grains, grpc, storage, testing);
