@@ -2,7 +2,13 @@
 
 use std::{fmt::Display, io, path::Path};
 
-use grainery::{StartError, replication::ReplicationError, storage::StorageError, tree::TreeError};
+use grainery::{
+    StartError,
+    grpc::{ClientError, SetupError},
+    replication::ReplicationError,
+    storage::StorageError,
+    tree::TreeError,
+};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -15,6 +21,10 @@ pub enum Error {
     Output(io::Error),
     #[error("interrupted")]
     Interrupted,
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    #[error(transparent)]
+    Setup(#[from] SetupError),
     #[error(transparent)]
     Start(#[from] StartError),
     #[error(transparent)]

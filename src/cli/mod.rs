@@ -1,12 +1,14 @@
 //! The commands, and what their results mean to a shell.
 
-#![expect(dead_code, unused_imports, reason = "the commands that need a server use the rest")]
-
+mod client;
+mod config;
 mod demo;
 mod error;
+mod init;
 mod input;
 mod output;
 mod records;
+mod serve;
 
 use std::{
     io::{self, Write},
@@ -29,12 +31,20 @@ Exit status: 0 for success, 1 if a key is not found or the sites differ, 2 for a
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    target: client::Target,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Seed one site from another through a silo's crash, then check every key
     Demo(demo::Demo),
+    /// Write working configurations, certificates and secrets for a set of sites
+    Init(init::Init),
+    /// Run a silo. SIGTERM stops it gracefully, and SIGHUP reloads its secrets
+    Serve(serve::Serve),
+    #[command(flatten)]
+    Request(client::Request),
     /// Print a script that completes these commands in a shell
     ///
     /// For bash, add this to ~/.bashrc: source <(grainery completions bash)
@@ -50,8 +60,7 @@ enum Outcome {
 }
 
 pub fn main() -> ExitCode {
-    let cli =
-        Cli::from_arg_matches(&Cli::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let cli = Cli::from_arg_matches(&grammar().get_matches()).unwrap_or_else(|error| error.exit());
     match cli.run() {
         Ok(Outcome::Success) => ExitCode::SUCCESS,
         Ok(Outcome::Negative) => ExitCode::from(1),
@@ -67,10 +76,24 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// The options that name a server can go anywhere, but only its clients' help lists them.
+fn grammar() -> clap::Command {
+    let mut grammar = Cli::command();
+    grammar.build();
+    let hide = |arg: clap::Arg| if arg.is_global_set() { arg.hide(true) } else { arg };
+    grammar.mut_subcommands(|command| match client::Request::has_subcommand(command.get_name()) {
+        true => command,
+        false => command.mut_args(hide),
+    })
+}
+
 impl Cli {
     fn run(self) -> Result<Outcome> {
         match self.command {
             Command::Demo(demo) => block_on(demo.run()),
+            Command::Init(init) => init.run(),
+            Command::Serve(serve) => block_on(serve.run()),
+            Command::Request(request) => block_on(request.run(self.target)),
             Command::Completions { shell } => completions(shell),
         }
     }

@@ -1,16 +1,17 @@
 //! What the user sees: results on standard output, messages and progress on standard error.
 
 use std::{
-    fmt::Display,
+    fmt::{self, Display},
     io::{self, Write},
     time::{Duration, SystemTime},
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
 
 use super::{Error, Result};
 
 const REDRAW: Duration = Duration::from_millis(100);
+const SPINNER: &str = "{spinner} {msg} ({elapsed})";
 
 /// Prints one line of results.
 pub fn say(line: impl Display) -> Result<()> {
@@ -81,7 +82,13 @@ pub fn progress(doing: &'static str, unit: Unit, total: Option<u64>) -> Progress
 
 /// Shows that something of unknown length is going on.
 pub fn spinner(doing: &'static str) -> ProgressBar {
-    styled(doing, "{spinner} {msg} ({elapsed})")
+    styled(doing, SPINNER)
+}
+
+/// Turns a full bar into a spinner, for the work that follows.
+pub fn keep_waiting(bar: &ProgressBar, doing: &'static str) {
+    bar.set_style(style(SPINNER));
+    bar.set_message(doing);
 }
 
 /// Moves a bar whose total is an estimate, which the position may pass.
@@ -91,12 +98,16 @@ pub fn advance(bar: &ProgressBar, position: u64) {
 }
 
 fn styled(doing: &'static str, template: &str) -> ProgressBar {
-    let rate = |state: &ProgressState, out: &mut dyn std::fmt::Write| {
-        _ = write!(out, "{}", indicatif::HumanCount(state.per_sec() as u64));
-    };
-    let style = ProgressStyle::with_template(template).expect("the templates are constants");
-    let bar = ProgressBar::no_length().with_style(style.with_key("rate", rate));
+    let bar = ProgressBar::no_length().with_style(style(template));
     let bar = bar.with_message(doing).with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(REDRAW);
     bar
+}
+
+fn style(template: &str) -> ProgressStyle {
+    let rate = |state: &ProgressState, out: &mut dyn fmt::Write| {
+        _ = write!(out, "{}", HumanCount(state.per_sec() as u64));
+    };
+    let style = ProgressStyle::with_template(template).expect("the templates are constants");
+    style.with_key("rate", rate)
 }

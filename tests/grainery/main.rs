@@ -1,3 +1,4 @@
 //! Tests of the facade, through its public API.
 
+mod cli;
 mod providers;

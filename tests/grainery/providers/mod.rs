@@ -6,5 +6,5 @@ mod network;
 mod postgres;
 mod processes;
 mod sled;
-mod support;
+pub mod support;
 mod tcp;
