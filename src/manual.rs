@@ -10,4 +10,7 @@ macro_rules! pages {
 #[doc = include_str!("../README.md")]
 mod readme {}
 
-pages!(cluster, grains, grpc, storage, testing);
+#[doc = include_str!("../docs/flow-control.md")]
+mod flow_control {}
+
+pages!(cluster, grains, grpc, replication, storage, testing);
