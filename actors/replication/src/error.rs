@@ -1,7 +1,8 @@
 //! Why replication failed, in terms that cross the wire and show in a status.
 
-use std::{error::Error as StdError, io};
+use std::{error::Error as StdError, io, panic::AssertUnwindSafe};
 
+use futures::FutureExt;
 use grainery_runtime::{Error, Fault, GrainError, storage::StorageError};
 use grainery_tree::{Mode, TreeError, model::FormatError};
 use serde::{Deserialize, Serialize};
@@ -123,6 +124,12 @@ impl ReplicationError {
         }
         Self::Other(error.to_string())
     }
+}
+
+/// Turns a panic in the host's transport, provider or applier into an error that status can show.
+pub(crate) async fn contained<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let panicked = || ReplicationError::Other("a transport, provider or applier panicked".into());
+    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|_| Err(panicked()))
 }
 
 impl From<tokio::time::error::Elapsed> for ReplicationError {

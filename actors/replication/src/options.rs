@@ -45,7 +45,7 @@ pub struct ReplicationOptions {
 
     /// Whether the tree bootstraps by itself when a peer's log cannot catch it up. Default on.
     pub auto_bootstrap: bool,
-    /// An empty tree takes a snapshot, not the log, of a peer that has more records than this.
+    /// A new tree takes a snapshot, not the log, of a peer that has more records than this.
     /// Default 10,000.
     pub seed_threshold: u64,
     /// About how large a snapshot's chunks are. Default 1 MiB.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use grainery_runtime::{Client, Metrics};
-use grainery_tree::{Mode, Trees};
+use grainery_tree::{Mode, Trees, model::Vector};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
@@ -70,6 +70,13 @@ impl Config {
             Reach::ThisSite if source != self.name => Err(no_snapshot_transport(source)),
             Reach::ThisSite | Reach::Any => Ok(()),
         }
+    }
+
+    /// Whether a tree has nothing from other sites, and little of its own beside what a peer has.
+    pub(crate) fn is_newcomer(&self, tree: &str, local: &Vector, peer: &Vector) -> Result<bool> {
+        let own = local.ahead_of(&Vector::default());
+        let is_little = own <= self.options(tree)?.seed_threshold && own < peer.ahead_of(local);
+        Ok(is_little && local.only(self.trees.site_id()) == *local)
     }
 
     pub(crate) fn require_mode(&self, tree: &str, sender: Mode) -> Result<()> {

@@ -195,7 +195,7 @@ pub struct Cause {
 pub enum Reason {
     /// An operator asked for it.
     Operator,
-    /// The tree was empty, and a peer's snapshot is the quicker or only way to fill it.
+    /// The tree is new here, and a peer's snapshot is the quicker or only way to fill it.
     NewSite,
     /// A peer's log no longer holds records that this site lacks.
     FellOff,
@@ -209,7 +209,7 @@ impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let what = match self.reason {
             Reason::Operator => "an operator asked for a snapshot of",
-            Reason::NewSite => "the tree was empty, so it took a snapshot of",
+            Reason::NewSite => "the tree was new here, so it took a snapshot of",
             Reason::FellOff => "this site fell off the log of",
             Reason::LostPrepares => "this site lacked the rows of a transaction sent by",
             Reason::Repair => "an operator asked for a repair from",

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use backon::BackoffBuilder;
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use grainery_runtime::{Client, Context};
 use grainery_tree::{Replica, Staged, model::Hlc};
 use tokio::{
@@ -15,7 +15,8 @@ use tokio::{
 use super::{Attempts, Coordinator, Run};
 use crate::{
     Chunks, FlowContext, Phase, Progress, Reason, ReplicationError, ReplicationOptions, Result,
-    Route, SnapshotRequest, StreamRequest, flow::policy, ship::Shipper, site::Site, snapshot,
+    Route, SnapshotRequest, StreamRequest, error::contained, flow::policy, ship::Shipper,
+    site::Site, snapshot,
 };
 
 /// How many chunks are fetched while earlier ones are staged. They then share one commit.
@@ -62,8 +63,8 @@ impl Driver {
         loop {
             let phase = self.run.status.phase;
             let step = match phase {
-                Phase::RequestingSnapshot => self.request().await,
-                Phase::ApplyingSnapshot => self.drain().await,
+                Phase::RequestingSnapshot => contained(self.request()).await,
+                Phase::ApplyingSnapshot => contained(self.drain()).await,
                 Phase::IncrementalHandoff => self.hand_off().await,
                 Phase::Idle | Phase::LiveIncremental | Phase::Failed => break,
             };
@@ -81,6 +82,10 @@ impl Driver {
                 self.fail(error).await?;
                 continue;
             };
+            if error == ReplicationError::Timeout {
+                // The link may be too slow to carry a whole chunk in time.
+                self.options.snapshot_chunk_bytes /= 4;
+            }
             let Route { tree, to: source, .. } = &self.route;
             tracing::warn!(tree, source, %error, ?delay, "a bootstrap will retry");
             self.site.metrics.transient_retry(tree, source);
@@ -150,8 +155,8 @@ impl Driver {
         let limit = self.options.peer_timeout;
         let chunks = timeout(limit, self.site.source.stream(&self.node, request)).await??;
         let timely: Chunks = stream::unfold(chunks, move |mut chunks| async move {
-            let next = timeout(limit, chunks.next()).await;
-            Some((next.unwrap_or(Some(Err(ReplicationError::Timeout)))?, chunks))
+            let next = contained(async { timeout(limit, chunks.try_next()).await? }).await;
+            Some((next.transpose()?, chunks))
         })
         .boxed();
         let mut chunks = snapshot::limited(timely, &self.options);

@@ -30,7 +30,7 @@ pub(crate) struct Run {
     /// What a repair fetches. Empty for the whole tree.
     ranges: Vec<KeyRange>,
     export: Option<ExportId>,
-    /// Whether the tree was empty, so that reads must fail until the end.
+    /// Whether the tree is new here, so that reads must fail until the end.
     is_first: bool,
 }
 
@@ -88,8 +88,10 @@ impl Coordinator {
             let stats = self.replica()?.stats().await?;
             let is_lacking = match reason {
                 // Another peer's emptiness is no proof that there is nothing to fetch.
-                Reason::NewSite if needed.is_empty() && !as_before => false,
-                Reason::NewSite => stats.bootstrapping || stats.vector.is_empty(),
+                Reason::NewSite if stats.bootstrapping => {
+                    as_before || !stats.vector.covers(&needed)
+                }
+                Reason::NewSite => self.site.is_newcomer(self.ctx.key(), &stats.vector, &needed)?,
                 _ => !stats.vector.covers(&needed),
             };
             if is_lacking {
@@ -156,8 +158,8 @@ impl Coordinator {
     ) -> Result<()> {
         let keepalive = self.site.options(self.ctx.key())?.keepalive;
         self.site.require_source(&source)?;
-        let is_first =
-            stats.vector.is_empty() && ranges.is_empty() && self.site.reach != Reach::ThisSite;
+        let is_new = reason == Reason::NewSite || stats.vector.is_empty();
+        let is_first = is_new && ranges.is_empty() && self.site.reach != Reach::ThisSite;
         let cause = Cause { source: source.clone(), reason, at: self.ctx.now() };
         tracing::info!(tree = self.ctx.key(), "bootstrapping, because {cause}");
         let status = BootstrapStatus {

@@ -97,8 +97,9 @@ impl Receiver<'_> {
             false => push.floor.only(SiteId::of(&push.route.from)),
         };
         let backlog = push.vector.ahead_of(&stats.vector);
-        let snapshot_is_better = !push.floor.is_empty() || backlog > options.seed_threshold;
-        let is_new = stats.vector.is_empty() && snapshot_is_better && self.can_bootstrap();
+        let is_new = (backlog > options.seed_threshold || !stats.vector.covers(&push.floor))
+            && self.site.is_newcomer(&push.route.tree, &stats.vector, &push.vector)?
+            && self.can_bootstrap();
         let refusal = if stats.bootstrapping || is_new {
             Some(self.bootstrap(Reason::NewSite, push.vector.clone()).await?)
         } else if !stats.vector.covers(&needed) {

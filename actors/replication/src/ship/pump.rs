@@ -16,6 +16,7 @@ use super::{MAX_WAITING, relay::Relay};
 use crate::{
     Ack, PeerStatus, Push, PushTransport, Refusal, ReplicationError, ReplicationOptions, Result,
     Route,
+    error::contained,
     flow::{Pace, ShipWindow},
     hwm::{HwmStore, Report},
     metrics::ShipperMetrics,
@@ -184,7 +185,7 @@ impl Pump {
             relaying: self.relay.is_on(),
         };
         let (transport, limit) = (self.transport.clone(), self.options.peer_timeout);
-        async move { timeout(limit, transport.push(push)).await? }.boxed()
+        contained(async move { timeout(limit, transport.push(push)).await? }).boxed()
     }
 
     /// Finds out where to resume, at the start and after any failure. Asking with a heartbeat also

@@ -296,3 +296,20 @@ async fn both_sides_must_have_enrolled_the_tree(sim: Sim) -> Outcome {
     }
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn the_phase_timer_restarts_work_that_could_not_even_fail(sim: Sim) -> Outcome {
+    let sites = pair(&sim).options(|options| {
+        (options.keepalive, options.bootstrap_transient_retry.max_attempts) = (HOUR, 1);
+    });
+    let (sites, tap) = mid_drain(&sim, sites).await?;
+    let b = sites.cluster("b");
+    b.disk().under("tree/").fail_writes(1.0);
+    tap.allow_all_chunks();
+    sim.advance(75 * SECOND).await;
+    b.disk().heal();
+    sim.advance(5 * SECOND).await;
+    assert_eq!(contents(&sites.t("b")).await?.len(), 200);
+    assert_eq!(b.activations(&grains::coordinator(T)), 1);
+    Ok(())
+}

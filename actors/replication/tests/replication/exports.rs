@@ -284,3 +284,31 @@ async fn an_abandoned_export_lapses(sim: Sim) -> Outcome {
     assert_eq!(sites.t("a").stats().await?.exports, 0);
     Ok(())
 }
+
+/// Gives every export an upper bound.
+struct Dated;
+
+#[async_trait]
+impl SnapshotProvider for Dated {
+    async fn open(&self, node: &Client, request: SnapshotRequest) -> Result<Export> {
+        TreeSnapshots.open(node, SnapshotRequest { as_of: Hlc(1), ..request }).await
+    }
+
+    async fn stream(&self, node: &Client, request: StreamRequest) -> Result<Chunks> {
+        TreeSnapshots.stream(node, request).await
+    }
+
+    async fn release(&self, node: &Client, route: Route, export: ExportId) -> Result<()> {
+        TreeSnapshots.release(node, route, export).await
+    }
+}
+
+#[sim::test(seeds = 1)]
+async fn an_as_of_export_is_never_pinned(sim: Sim) -> Outcome {
+    let (sites, _) =
+        unshipped(pair(&sim).configure(|_, site| site.snapshot_provider(Dated))).await?;
+    load(&sites.t("a"), 0..5).await?;
+    assert!(sites.seed("b", "a").await.unwrap_err().to_string().contains("as-of"));
+    assert!(sites.t("b").stats().await?.vector.is_empty());
+    Ok(())
+}

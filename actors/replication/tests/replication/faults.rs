@@ -344,3 +344,25 @@ async fn replaying_the_tail_does_not_bring_a_removed_member_back(sim: Sim) -> Ou
     assert_eq!(contents(&sites.t("b")).await?, contents(&source).await?);
     Ok(())
 }
+
+#[sim::test(seeds = 2)]
+async fn transactions_with_equal_clock_readings_do_not_mix(sim: Sim) -> Outcome {
+    let (sites, tap) = staged(pair(&sim)).await?;
+    let (a, b, cluster) = (sites.t("a"), sites.t("b"), sites.cluster("a"));
+    // From here on, both sites' clocks only count.
+    cluster.set_clock_ahead(cluster.silos()[0], MINUTE);
+    a.put("ahead", "x").await?;
+    cluster.set_clock_ahead(cluster.silos()[0], Duration::ZERO);
+    tap.carry("a", "b").await;
+    commit(&a, [Write::put("x", "1 from a"), Write::put("y", "2 from a")]).await?;
+    commit(&b, [Write::put("x", "2 from b"), Write::put("y", "1 from b")]).await?;
+    let stamp = async |tree: &Tree, key| tree.get_versioned(key).await.unwrap().unwrap();
+    let tied = [stamp(&a, "x").await, stamp(&a, "y").await, stamp(&b, "x").await];
+    assert!(tied.iter().all(|version| version.hlc == tied[0].hlc));
+
+    tap.open();
+    sites.agree().await?;
+    let winner = tied[0].origin.max(tied[2].origin);
+    assert_eq!([stamp(&a, "x").await.origin, stamp(&a, "y").await.origin], [winner; 2]);
+    Ok(())
+}

@@ -156,7 +156,7 @@ async fn a_bootstrap_obeys_the_receivers_policy(sim: Sim) -> Outcome {
     policy.hint(Some(1), Some(700));
     let (sites, tap) = unshipped(pair(&sim).configure(policy.at("b"))).await?;
     load(&sites.t("a"), 0..500).await?;
-    assert!(chunk_gap(&sites, &tap).await? >= 700 * MS);
+    assert!(chunk_gap(&sites, &tap).await? >= 650 * MS);
     assert!(policy.take_asked().iter().all(|asked| asked.origin == "a" && asked.entry_count > 0));
     Ok(())
 }

@@ -99,7 +99,7 @@ async fn an_early_batch_waits_for_the_one_before_it_but_not_for_long(sim: Sim) -
     Ok(())
 }
 
-/// Counts what arrives, and while `strict` rejects every batch at its first record.
+/// Counts what arrives, and while `strict` rejects every batch at its first record, and every chunk.
 #[derive(Clone, Default)]
 struct Customs {
     records: Arc<AtomicUsize>,
@@ -141,6 +141,9 @@ impl Applier for Inspected {
     }
 
     async fn stage(&self, node: &Client, tree: &str, chunks: Vec<Bytes>) -> Result<Staged> {
+        if self.0.strict.load(Relaxed) {
+            return Err(ReplicationError::Other("contraband".into()));
+        }
         self.0.chunks.fetch_add(chunks.len(), Relaxed);
         self.1.stage(node, tree, chunks).await
     }
@@ -174,6 +177,10 @@ async fn a_dead_letter_is_listed_and_blocks_convergence_until_it_is_covered(sim:
     let problem = sites.peer("a", "b").await?.problem.unwrap().to_string();
     assert!(problem.contains("`parcel`") && problem.contains("contraband"), "{problem}");
 
+    assert!(sites.seed("b", "a").await.is_err());
+    assert!(sites.t("b").stats().await?.vector.is_empty(), "a refused chunk blocks the pin");
+
+    customs.strict.store(false, Relaxed);
     sites.seed("b", "a").await?;
     assert_eq!(sites.agree().await?.len(), 1);
     assert_eq!(sites.status("b").await?.dead_letters, []);

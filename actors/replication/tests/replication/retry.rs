@@ -128,3 +128,38 @@ async fn a_damaged_chunk_fails_the_drain_and_pins_nothing(sim: Sim) -> Outcome {
     assert!(sites.t("b").stats().await?.vector.is_empty());
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_link_too_slow_for_whole_chunks_is_asked_for_smaller_ones(sim: Sim) -> Outcome {
+    let sites = pair(&sim).options(|options| options.snapshot_chunk_bytes = 16_000);
+    let (sites, tap) = unshipped(sites).await?;
+    load(&sites.t("a"), 0..200).await?;
+    tap.on_call(|call| match call {
+        Call::Stream(request) if request.chunk_bytes > 2000 => Err(ReplicationError::Timeout),
+        _ => Ok(()),
+    });
+    assert_eq!(sites.seed("b", "a").await?.retries, 2);
+    Ok(())
+}
+
+#[sim::test(seeds = 1)]
+async fn a_panic_in_a_transport_is_a_fault_like_any_other(sim: Sim) -> Outcome {
+    sim.allow_panics();
+    let (sites, tap) = staged(pair(&sim)).await?;
+    load(&sites.t("a"), 0..200).await?;
+    for moment in 0..3 {
+        let mut calls = 0..;
+        tap.on_call(move |_| {
+            assert_ne!(calls.next(), Some(moment), "the transport panics on purpose");
+            Ok(())
+        });
+        assert!(sites.seed("b", "a").await.unwrap_err().to_string().contains("panicked"));
+        sim.advance(SECOND).await;
+    }
+    tap.on_push(|_| panic!("the transport panics on purpose"));
+    sim.advance(5 * SECOND).await;
+    assert!(sites.peer("a", "b").await?.problem.unwrap().to_string().contains("panicked"));
+    tap.open();
+    assert_eq!(sites.agree().await?.len(), 200);
+    Ok(())
+}

@@ -313,3 +313,24 @@ async fn neither_a_dead_peer_nor_a_stalled_export_holds_the_log_past_its_limit(
     assert_eq!(sites.agree().await?.len(), 200);
     Ok(())
 }
+
+#[sim::test(seeds = 2)]
+async fn an_early_write_does_not_open_a_new_site_nor_close_its_source(sim: Sim) -> Outcome {
+    let (sites, tap) = staged(linked(&sim, ["a", "b"], forgetful(Mode::Lww))).await?;
+    let (a, b) = (sites.t("a"), sites.t("b"));
+    load(&a, 0..200).await?;
+    b.put("own", "x").await?;
+    outrun_log(&a).await?;
+    outrun_log(&b).await?;
+    tap.allow_chunks(0);
+    tap.on_push(|_| Fate::Deliver);
+    sim.advance(5 * SECOND).await;
+    assert_eq!(sites.replicator("a").phase(T).await?, Phase::ApplyingSnapshot);
+    assert_eq!(b.get(key(0)).await, Err(TreeError::Bootstrapping));
+    assert!(a.get(key(0)).await?.is_some());
+
+    tap.open();
+    sites.agree().await?;
+    assert_eq!(keys_of(&b).await?.len(), 201);
+    Ok(())
+}
