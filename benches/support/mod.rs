@@ -41,10 +41,14 @@ pub fn compare(name: &str, rounds: usize, ours: &mut dyn FnMut() -> f64, peers: 
     }
     println!("{name}: {}/s", short(spread(own.clone())[1]));
     for ((peer, _), rates) in peers.iter().zip(theirs) {
-        let [low, median, high] = spread(own.iter().zip(&rates).map(|(a, b)| a / b).collect());
-        let rate = short(spread(rates)[1]);
-        println!("    {median:.2}x ({low:.2} to {high:.2}) {peer}, at {rate}/s");
+        println!("    {} {peer}, at {}/s", ratio(&own, &rates), short(spread(rates.clone())[1]));
     }
+}
+
+/// The median of the paired ratios, and their spread.
+pub fn ratio(ours: &[f64], theirs: &[f64]) -> String {
+    let [low, median, high] = spread(ours.iter().zip(theirs).map(|(a, b)| a / b).collect());
+    format!("{median:.2}x ({low:.2} to {high:.2})")
 }
 
 /// The lowest, the median and the highest.
