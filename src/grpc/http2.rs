@@ -52,7 +52,7 @@ pub(super) fn endpoint(url: &str, authority: Option<&[u8]>) -> Result<Endpoint, 
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
         .tcp_nodelay(true);
-    if is_plaintext(&endpoint) {
+    if is_plaintext(endpoint.uri()) {
         return Ok(endpoint);
     }
     let tls = ClientTlsConfig::new().timeout(CONNECT_TIMEOUT);
@@ -67,8 +67,8 @@ pub(super) fn endpoint(url: &str, authority: Option<&[u8]>) -> Result<Endpoint, 
     endpoint.tls_config(tls).map_err(unusable)
 }
 
-pub(super) fn is_plaintext(endpoint: &Endpoint) -> bool {
-    endpoint.uri().scheme_str() == Some("http")
+pub(super) fn is_plaintext(address: &Uri) -> bool {
+    address.scheme_str() == Some("http")
 }
 
 fn parse(url: &str) -> Result<Uri, SetupError> {

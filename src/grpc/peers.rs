@@ -12,9 +12,10 @@ use grainery_tree::{
     Digests, KeyRange,
     model::{Export, ExportId},
 };
+use http::Uri;
 use secrecy::ExposeSecret;
 use tonic::{
-    Request,
+    Request, Response, Status,
     transport::{Channel, Endpoint},
 };
 
@@ -45,8 +46,20 @@ pub struct Peers {
 /// Two connections, so that a push never queues behind a snapshot.
 #[derive(Debug)]
 struct Channels {
+    address: Uri,
     push: Channel,
     snapshot: Channel,
+}
+
+impl Channels {
+    fn snapshots(&self) -> LatticeRemoteSnapshotClient<Channel> {
+        let stub = LatticeRemoteSnapshotClient::new(self.snapshot.clone());
+        stub.max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    fn answer<T>(&self, reply: Result<Response<T>, Status>) -> Result<T> {
+        reply.map(Response::into_inner).map_err(|status| to_replication(status, &self.address))
+    }
 }
 
 /// Describes [`Peers`].
@@ -94,11 +107,12 @@ impl PeersBuilder {
             let unusable = |why: &dyn fmt::Display| SetupError(format!("peer `{site}`: {why}"));
             let endpoint = http2::endpoint(url, self.authority.as_deref());
             let endpoint = (self.hook)(site, endpoint.map_err(|why| unusable(&why))?);
-            if http2::is_plaintext(&endpoint) && !self.allow_plaintext {
+            if http2::is_plaintext(endpoint.uri()) && !self.allow_plaintext {
                 return Err(unusable(&"its address is plaintext; use https, or allow_plaintext"));
             }
             let (push, snapshot) = (endpoint.connect_lazy(), endpoint.connect_lazy());
-            channels.insert(site.clone(), Channels { push, snapshot });
+            channels
+                .insert(site.clone(), Channels { address: endpoint.uri().clone(), push, snapshot });
         }
         Ok(Peers { secrets: self.secrets, origin: self.origin, channels: Arc::new(channels) })
     }
@@ -124,11 +138,6 @@ impl Peers {
         self.channels.get(&route.to).ok_or_else(unknown)
     }
 
-    fn snapshots(&self, route: &Route) -> Result<LatticeRemoteSnapshotClient<Channel>> {
-        let stub = LatticeRemoteSnapshotClient::new(self.channels(route)?.snapshot.clone());
-        Ok(stub.max_decoding_message_size(MAX_MESSAGE_BYTES))
-    }
-
     fn signed<T>(&self, route: &Route, message: T) -> Result<Request<T>> {
         let mut request = Request::new(message);
         let origin = self.origin.as_ref().unwrap_or(&route.from);
@@ -146,29 +155,24 @@ impl Peers {
 #[async_trait]
 impl PushTransport for Peers {
     async fn push(&self, push: Push) -> Result<Ack> {
-        let route = push.route.clone();
-        let mut stub = LatticeReplicationClient::new(self.channels(&route)?.push.clone());
-        let ack = stub.push(self.signed(&route, push.into())?).await.map_err(to_replication)?;
-        ack.into_inner().try_into()
+        let (peer, route) = (self.channels(&push.route)?, push.route.clone());
+        let mut stub = LatticeReplicationClient::new(peer.push.clone());
+        peer.answer(stub.push(self.signed(&route, push.into())?).await)?.try_into()
     }
 }
 
 #[async_trait]
 impl SnapshotTransport for Peers {
     async fn metadata(&self, request: SnapshotRequest) -> Result<SnapshotMetadata> {
-        let route = request.route.clone();
-        let reply =
-            self.snapshots(&route)?.get_metadata(self.signed(&route, request.into())?).await;
-        let lattice::Metadata { tree, source, export } =
-            reply.map_err(to_replication)?.into_inner();
-        let export = Export::decode(&export);
-        let export = export.map_err(|why| ReplicationError::Malformed(why.to_string()))?;
-        Ok(SnapshotMetadata { tree, source, export })
+        let (peer, route) = (self.channels(&request.route)?, request.route.clone());
+        let reply = peer.snapshots().get_metadata(self.signed(&route, request.into())?).await;
+        let lattice::Metadata { tree, source, export } = peer.answer(reply)?;
+        Ok(SnapshotMetadata { tree, source, export: Export::decode(&export)? })
     }
 
     async fn stream(&self, request: StreamRequest) -> Result<Chunks> {
         let StreamRequest { snapshot, export, cursor, chunk_bytes } = request;
-        let route = snapshot.route.clone();
+        let (peer, route) = (self.channels(&snapshot.route)?, snapshot.route.clone());
         let message = lattice::SnapshotRequest {
             route: Some(snapshot.route.into()),
             as_of: snapshot.as_of.0,
@@ -177,22 +181,23 @@ impl SnapshotTransport for Peers {
             cursor,
             chunk_bytes: chunk_bytes.try_into().unwrap_or(u32::MAX),
         };
-        let reply = self.snapshots(&route)?.request_snapshot(self.signed(&route, message)?).await;
-        let chunks = reply.map_err(to_replication)?.into_inner();
-        Ok(chunks.map_ok(|chunk| chunk.data).map_err(to_replication).boxed())
+        let reply = peer.snapshots().request_snapshot(self.signed(&route, message)?).await;
+        let (chunks, address) = (peer.answer(reply)?, peer.address.clone());
+        Ok(chunks.map_ok(|it| it.data).map_err(move |it| to_replication(it, &address)).boxed())
     }
 
     async fn release(&self, route: Route, export: ExportId) -> Result<()> {
+        let peer = self.channels(&route)?;
         let message =
             lattice::ReleaseRequest { route: Some(route.clone().into()), export: export.0 };
-        let reply = self.snapshots(&route)?.release(self.signed(&route, message)?).await;
-        reply.map(drop).map_err(to_replication)
+        peer.answer(peer.snapshots().release(self.signed(&route, message)?).await).map(drop)
     }
 
     async fn digests(&self, route: Route, ranges: Vec<KeyRange>) -> Result<Digests> {
+        let peer = self.channels(&route)?;
         let message =
             lattice::DigestsRequest { route: Some(route.clone().into()), ranges: each(ranges) };
-        let reply = self.snapshots(&route)?.get_digests(self.signed(&route, message)?).await;
-        wire::decode(&reply.map_err(to_replication)?.into_inner().digests)
+        let reply = peer.snapshots().get_digests(self.signed(&route, message)?).await;
+        wire::decode(&peer.answer(reply)?.digests)
     }
 }

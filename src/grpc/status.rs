@@ -1,10 +1,15 @@
 //! Errors as gRPC statuses, and back.
 
-use std::{error::Error, iter};
+use std::{error::Error, io, iter};
 
 use grainery_replication::{ReplicationError, wire};
 use grainery_tree::TreeError;
-use tonic::{Code, Status, metadata::BinaryMetadataValue};
+use http::Uri;
+use tonic::{Code, ConnectError, Status, metadata::BinaryMetadataValue};
+
+use super::http2::is_plaintext;
+
+type Cause = dyn Error + 'static;
 
 /// Carries a [`ReplicationError`] whole, since the caller acts on its variant.
 const ERROR_HEADER: &str = "x-lattice-replication-error-bin";
@@ -47,12 +52,15 @@ pub(super) fn of_replication(error: ReplicationError) -> Status {
 }
 
 /// What a failed call to a peer means.
-pub(super) fn to_replication(status: Status) -> ReplicationError {
+pub(super) fn to_replication(status: Status, address: &Uri) -> ReplicationError {
     let whole = status.metadata().get_bin(ERROR_HEADER).and_then(|value| value.to_bytes().ok());
     if let Some(error) = whole.and_then(|bytes| wire::decode(&bytes).ok()) {
         return error;
     } else if let Some(cause) = status.source() {
-        return ReplicationError::Unavailable(root_cause(cause));
+        return ReplicationError::Unavailable(format!(
+            "{address}: {}",
+            why_unreachable(cause, address)
+        ));
     }
     let message = status.message().to_owned();
     match status.code() {
@@ -68,8 +76,33 @@ pub(super) fn to_replication(status: Status) -> ReplicationError {
 }
 
 /// The root of a transport's error. The layers above it say only that there was one.
-pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {
-    iter::successors(Some(error), |&cause| cause.source()).last().unwrap_or(error).to_string()
+pub(super) fn root_cause(error: &Cause) -> String {
+    causes(error).last().unwrap_or(error).to_string()
+}
+
+/// Whether the error came before anything was sent.
+pub(super) fn never_connected(error: &Cause) -> bool {
+    causes(error).any(<dyn Error>::is::<ConnectError>)
+}
+
+/// The root cause, with advice if it is what the wrong scheme in an address leads to.
+pub(super) fn why_unreachable(error: &Cause, address: &Uri) -> String {
+    let is_not_tls = |cause: &Cause| {
+        let inner = cause.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
+        matches!(inner.and_then(|it| it.downcast_ref()), Some(rustls::Error::InvalidMessage(_)))
+    };
+    let root = root_cause(error);
+    if causes(error).any(is_not_tls) {
+        "it does not answer in TLS; if it runs in plaintext, use http://".into()
+    } else if is_plaintext(address) && !never_connected(error) {
+        format!("{root}; if it has TLS, use https://")
+    } else {
+        root
+    }
+}
+
+fn causes(error: &Cause) -> impl Iterator<Item = &Cause> {
+    iter::successors(Some(error), |&cause| cause.source())
 }
 
 fn shortened(error: &dyn Error) -> String {

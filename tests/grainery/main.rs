@@ -1,4 +1,5 @@
 //! Tests of the facade, through its public API.
 
 mod cli;
+mod grpc;
 mod providers;

@@ -12,6 +12,7 @@ use tonic::{
     service::{Interceptor, interceptor::InterceptedService},
     transport::Channel,
 };
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 use self::exchange::Exchange;
 pub use self::tree::RemoteTree;
@@ -19,7 +20,7 @@ use super::{
     MAX_MESSAGE_BYTES, SetupError, http2,
     proto::{self, admin_client::AdminClient, trees_client::TreesClient},
     secrets::{TOKEN_HEADER, secret_header},
-    status::root_cause,
+    status::{never_connected, root_cause, why_unreachable},
 };
 
 type Result<T, E = ClientError> = std::result::Result<T, E>;
@@ -56,11 +57,8 @@ impl ClientError {
 
 impl From<Status> for ClientError {
     fn from(status: Status) -> Self {
-        let mut causes = std::iter::successors(status.source(), |&cause| cause.source());
         match (status.source(), status.code()) {
-            (Some(cause), _) if causes.any(<dyn Error>::is::<tonic::ConnectError>) => {
-                Self::Unreachable(root_cause(cause))
-            }
+            (Some(cause), _) if never_connected(cause) => Self::Unreachable(root_cause(cause)),
             (Some(cause), _) => Self::Interrupted(root_cause(cause)),
             (None, Code::Unknown | Code::Cancelled) => Self::Interrupted(status.message().into()),
             (None, code) => Self::Failed { code, message: status.message().into() },
@@ -87,9 +85,13 @@ impl Connection {
         authority: Option<&[u8]>,
     ) -> Result<Self> {
         let bearer = Bearer(secret_header("Bearer ", token.into().expose_secret())?);
-        let channel = http2::endpoint(url, authority)?.connect().await;
-        let channel = channel.map_err(|error| ClientError::Unreachable(root_cause(&error)))?;
-        let signed = InterceptedService::new(channel, bearer);
+        let endpoint = http2::endpoint(url, authority)?;
+        let signed = InterceptedService::new(endpoint.connect_lazy(), bearer);
+        // Any answer shows that it speaks gRPC, which an open port does not.
+        let probe = HealthClient::new(signed.clone()).check(HealthCheckRequest::default()).await;
+        if let Some(cause) = probe.as_ref().err().and_then(Error::source) {
+            return Err(ClientError::Unreachable(why_unreachable(cause, endpoint.uri())));
+        }
         let trees = TreesClient::new(signed.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let admin = AdminClient::new(signed).max_decoding_message_size(MAX_MESSAGE_BYTES);
         Ok(Self { exchange: Exchange::start(trees.clone()), trees, admin })
