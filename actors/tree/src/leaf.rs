@@ -43,7 +43,12 @@ impl Leaf {
     /// is left, or several if the leaf splits.
     #[reentrant]
     #[offload]
-    pub(crate) async fn fold(&self, tree: String, piece: Piece) -> Result<Vec<PageRef>> {
+    pub(crate) async fn fold(
+        &self,
+        tree: String,
+        owner: u64,
+        piece: Piece,
+    ) -> Result<Vec<PageRef>> {
         let (options, shelf) = (self.trees.options(&tree), Shelf { tree, store: self.ctx.store() });
         let page = match piece.page {
             Some(_) => Some(self.read(&shelf).await?),
@@ -51,13 +56,18 @@ impl Leaf {
         };
         let rows = Rows::new(options.mode, page, piece.patches).starting_at(&piece.range.start);
         let pages = pages::pack(options.mode, rows, piece.range.end.as_deref(), options.leaf_bytes);
-        shelf.write_unlisted(&pages).await
+        shelf.write_unlisted(owner, &pages).await
     }
 
     /// Writes one page that holds this leaf's rows and those of the small leaves that follow it.
     #[reentrant]
     #[offload]
-    pub(crate) async fn absorb(&self, tree: String, others: Vec<PageId>) -> Result<Vec<PageRef>> {
+    pub(crate) async fn absorb(
+        &self,
+        tree: String,
+        owner: u64,
+        others: Vec<PageId>,
+    ) -> Result<Vec<PageRef>> {
         let shelf = Shelf { tree, store: self.ctx.store() };
         let own = self.read(&shelf).await?;
         let mut packer = Packer::new(own.mode(), usize::MAX);
@@ -66,7 +76,7 @@ impl Leaf {
             let page = shelf.read_page(id).await.map_err(|error| shelf.expect_page(id, error))?;
             page.rows().pack(None, &mut packer);
         }
-        shelf.write_unlisted(&packer.finish()).await
+        shelf.write_unlisted(owner, &packer.finish()).await
     }
 
     /// Frees the memory of a page that has been deleted.

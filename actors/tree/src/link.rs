@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use grainery::Client;
+use grainery::{Client, Fault, storage::StorageError};
 use grainery_model::{Millis, Mode, Row};
 use tokio::time::{Instant, sleep};
 
@@ -38,6 +38,8 @@ pub(crate) enum Retry {
 impl Retry {
     fn covers(self, error: &TreeError) -> bool {
         match error {
+            // Somebody has to make room, and should hear of it now.
+            TreeError::Unavailable(Fault::Storage(StorageError::Full)) => false,
             TreeError::Unavailable(_) | TreeError::Aliased => error.is_transient(),
             TreeError::SnapshotExpired | TreeError::Busy => self >= Self::Afresh,
             TreeError::Saturated => self >= Self::Stubbornly,

@@ -79,11 +79,11 @@ impl Shelf {
     }
 
     /// Stores pages for a coming checkpoint, marked so that they are swept up if it never comes.
-    pub async fn write_unlisted(&self, pages: &[Page]) -> Result<Vec<PageRef>> {
+    pub async fn write_unlisted(&self, owner: u64, pages: &[Page]) -> Result<Vec<PageRef>> {
         let mut batch = self.store.batch();
         let written = self.put_pages(&mut batch, pages);
         for page in &written {
-            batch.put(self.key(Kind::Unlisted, &[page.id.number()]), Bytes::new());
+            batch.put(self.key(Kind::Unlisted, &[owner, page.id.number()]), Bytes::new());
         }
         if !written.is_empty() {
             self.store.commit(batch).await?;

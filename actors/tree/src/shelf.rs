@@ -21,7 +21,7 @@ pub(crate) enum Kind {
     Log = b'l',
     /// A checkpoint, by its number and part.
     Checkpoint = b'c',
-    /// Marks a page that no checkpoint lists yet, by the page's id.
+    /// Marks a page that no checkpoint lists yet, by the activation that asked for it and its id.
     Unlisted = b'u',
     /// A transaction's outcome, by its id.
     Decision = b'd',

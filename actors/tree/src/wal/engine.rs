@@ -33,6 +33,8 @@ pub(super) struct Engine {
     pub options: TreeOptions,
     /// Its failures leave the activation alone. Only the committer writes as the grain.
     pub shelf: Shelf,
+    /// Drawn at random. It marks the pages that are written for this activation.
+    pub id: u64,
     pub core: Mutex<Core>,
     pub wake_committer: Notify,
     pub wake_folder: Notify,
@@ -102,6 +104,7 @@ impl Engine {
         let [wake_committer, wake_folder, wake_watcher, committed] = Default::default();
         let core = Mutex::new(core);
         let engine = Arc::new(Self {
+            id: ctx.random(),
             ctx,
             trees,
             origins,

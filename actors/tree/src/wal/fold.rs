@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use grainery::{Fault, storage::Batch};
 use grainery_model::{ExportId, KeyRange, Ledger};
@@ -29,7 +30,8 @@ const PARALLEL_FOLDS: usize = 32;
 const PATCH_BYTES: usize = 512 << 10;
 const DELETES_PER_COMMIT: usize = 64;
 const MOST_CHORES: usize = 1024;
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// Work that a caller has asked for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,11 +83,14 @@ impl Engine {
                 return Err(TreeError::Unavailable(Fault::Overloaded));
             }
             core.chores.push((chore, promise));
+            // It may be pausing after a failure.
+            self.wake_folder.notify_one();
             Ok(reply)
         })
     }
 
     pub async fn fold_forever(self: Arc<Self>) {
+        let mut pause = FIRST_PAUSE;
         loop {
             let (chore, promises, sleeps) = {
                 let mut core = self.core.lock();
@@ -110,14 +115,19 @@ impl Engine {
                     core.fold_error = done.clone().err();
                 }
             });
-            let swept = self.sweep().await;
+            let swept = self.sweep(done.is_err()).await;
             let is_unasked = promises.is_empty();
             for promise in promises {
                 promise.resolve(done.clone().map_err(Into::into));
             }
-            if let Some(error) = done.err().filter(|_| is_unasked).or(swept.err()) {
-                tracing::warn!(tree = self.shelf.tree, %error, "a checkpoint failed, and will be tried again");
-                let _ = timeout(RETRY_PAUSE, self.wake_folder.notified()).await;
+            let Some(error) = done.err().filter(|_| is_unasked).or(swept.err()) else {
+                pause = FIRST_PAUSE;
+                continue;
+            };
+            tracing::warn!(tree = self.shelf.tree, %error, "a checkpoint failed, and will be tried again");
+            if self.core.lock().chores.is_empty() {
+                let _ = timeout(pause, self.wake_folder.notified()).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
             }
         }
     }
@@ -143,7 +153,7 @@ impl Engine {
             let (range, mut first) = (piece.range.clone(), Some(piece));
             let attempt = || {
                 let piece = first.take().unwrap_or_else(|| view.piece(&range, usize::MAX));
-                async move { Ok(leaf.fold(self.shelf.tree.clone(), piece).await?) }
+                async move { Ok(leaf.fold(self.shelf.tree.clone(), self.id, piece).await?) }
             };
             Retry::Faults.run(attempt).await
         };
@@ -175,7 +185,9 @@ impl Engine {
             let (leaf, others) = (&self.ctx.grain::<Leaf>(run[0].id.0), &run[1..]);
             let others = || others.iter().map(|page| page.id).collect();
             Retry::Faults
-                .run(|| async move { Ok(leaf.absorb(self.shelf.tree.clone(), others()).await?) })
+                .run(|| async move {
+                    Ok(leaf.absorb(self.shelf.tree.clone(), self.id, others()).await?)
+                })
                 .await
         };
         stream::iter(runs).map(merge).buffered(PARALLEL_FOLDS).boxed().try_concat().await
@@ -195,14 +207,11 @@ impl Engine {
         if brought.is_none() {
             pages = self.merge_small(pages, &old).await?;
         }
-        let listed: BTreeSet<_> = pages.iter().map(|page| page.id.number()).collect();
-        let unlisted = self.shelf.all(Kind::Unlisted, &[]).await?;
-        for (key, _) in unlisted {
-            let [number] = shelf::numbers(&key);
-            if !listed.contains(&number) {
-                batch.delete(PageId::new(&self.shelf.tree, number).key());
-            }
-            batch.delete(key);
+        let listed: BTreeSet<_> = pages.iter().map(|page| page.id).collect();
+        for (mark, _) in self.shelf.all(Kind::Unlisted, &[]).await? {
+            let page = self.marked_page(&mark);
+            batch.writes.extend((!listed.contains(&page)).then(|| (page.key(), None)));
+            batch.delete(mark);
         }
         let mut ledger = Arc::unwrap_or_clone(ledger);
         brought.iter().for_each(|brought| ledger.merge(brought));
@@ -219,7 +228,17 @@ impl Engine {
     }
 
     /// Deletes the checkpoints that nobody reads, with the pages that only they list.
-    async fn sweep(&self) -> Result<()> {
+    async fn sweep(&self, after_failure: bool) -> Result<()> {
+        // If it was the commit that failed, it may yet list the pages; but then the activation is over.
+        if after_failure && self.ctx.is_live() {
+            for marks in
+                self.shelf.all(Kind::Unlisted, &[self.id]).await?.chunks(DELETES_PER_COMMIT)
+            {
+                let with_page =
+                    |(mark, _): &(Bytes, _)| [self.marked_page(mark).key(), mark.clone()];
+                self.delete(marks.iter().flat_map(with_page).collect()).await?;
+            }
+        }
         let (retired, live, flushed) = self.with(|core| {
             let (kept, unused) = mem::take(&mut core.kept)
                 .into_iter()
@@ -256,7 +275,12 @@ impl Engine {
         Ok(())
     }
 
-    async fn delete(&self, keys: Vec<bytes::Bytes>) -> Result<()> {
+    fn marked_page(&self, mark: &[u8]) -> PageId {
+        let [number] = shelf::numbers(mark);
+        PageId::new(&self.shelf.tree, number)
+    }
+
+    async fn delete(&self, keys: Vec<Bytes>) -> Result<()> {
         let mut batch = self.shelf.store.batch();
         batch.writes.extend(keys.into_iter().map(|key| (key, None)));
         if !batch.writes.is_empty() {

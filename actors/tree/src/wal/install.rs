@@ -86,16 +86,12 @@ impl Engine {
         Ok(())
     }
 
-    fn builder(&self) -> Builder<'_> {
-        Builder::new(&self.shelf, self.options.mode, self.options.leaf_bytes)
-    }
-
     async fn hand_off(&self, cut: &Cut, staged: &View) -> Result<(Vec<PageRef>, Option<Ledger>)> {
         let (my_vector, ledger) = (&cut.ledger.vector, &staged.checkpoint.ledger);
         let (mut mine, mut theirs) =
             (Side::new(&self.shelf, &cut.view), Side::new(&self.shelf, staged));
         let (mut builder, are_strangers) =
-            (self.builder(), my_vector.meet(&ledger.vector).is_empty());
+            (Builder::new(self), my_vector.meet(&ledger.vector).is_empty());
         for (my_piece, their_piece) in pairs(&cut.view, staged) {
             let range = my_piece.range.clone();
             let stands_alone =
@@ -136,7 +132,7 @@ impl Engine {
                 self.fold(&cut.view, KeyRange { start, end: Some(range.start.clone()) }).await?,
             );
             rest = KeyRange::all().after(&range);
-            let (mut side, mut builder) = (Side::new(&self.shelf, &truth), self.builder());
+            let (mut side, mut builder) = (Side::new(&self.shelf, &truth), Builder::new(self));
             for piece in truth.pieces(range, self.options.leaf_bytes) {
                 let range = piece.range.clone();
                 side.rows(piece, &range)
@@ -185,7 +181,7 @@ impl Engine {
         let empty = View::bare(Arc::default(), mode);
         let held = if mode == Mode::PnCounter { &cut.view } else { &empty };
         let (mut mine, mut theirs) = (Side::new(&self.shelf, held), Side::new(&self.shelf, staged));
-        let mut builder = self.builder();
+        let mut builder = Builder::new(self);
         for (my_piece, their_piece) in pairs(held, staged) {
             let range = my_piece.range.clone();
             let my_rows = match mine.rows(my_piece, &range).await {

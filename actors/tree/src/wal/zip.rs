@@ -1,9 +1,9 @@
 //! Reading two views side by side, and writing the pages that come of it.
 
 use bytes::Bytes;
-use grainery_model::{KeyRange, Mode, Packer, Page, Row, Rows};
+use grainery_model::{KeyRange, Packer, Page, Row, Rows};
 
-use super::view::View;
+use super::{engine::Engine, view::View};
 use crate::{
     Result,
     link::Retry,
@@ -78,16 +78,16 @@ pub(super) fn zip(
 
 /// Lists pages in key order, storing those that are new.
 pub(super) struct Builder<'a> {
-    shelf: &'a Shelf,
+    engine: &'a Engine,
     pub packer: Packer,
     unwritten: Vec<Page>,
     pages: Vec<PageRef>,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(shelf: &'a Shelf, mode: Mode, leaf_bytes: usize) -> Self {
-        let packer = Packer::new(mode, pages::filled(leaf_bytes));
-        Self { shelf, packer, unwritten: Vec::new(), pages: Vec::new() }
+    pub fn new(engine: &'a Engine) -> Self {
+        let packer = Packer::new(engine.options.mode, pages::filled(engine.options.leaf_bytes));
+        Self { engine, packer, unwritten: Vec::new(), pages: Vec::new() }
     }
 
     /// Stores the pages that are full, once there are enough for a commit.
@@ -118,8 +118,8 @@ impl<'a> Builder<'a> {
     }
 
     async fn write(&mut self) -> Result<()> {
-        let (shelf, pages) = (self.shelf, std::mem::take(&mut self.unwritten));
-        self.pages.extend(Retry::Faults.run(|| shelf.write_unlisted(&pages)).await?);
+        let (Engine { shelf, id, .. }, pages) = (self.engine, std::mem::take(&mut self.unwritten));
+        self.pages.extend(Retry::Faults.run(|| shelf.write_unlisted(*id, &pages)).await?);
         Ok(())
     }
 }

@@ -1,0 +1,106 @@
+use grainery::observe::Point;
+
+use crate::support::*;
+
+fn puts(keys: std::ops::Range<usize>, value: &str) -> impl Iterator<Item = Write> {
+    keys.map(move |n| Write::put(key(n), value))
+}
+
+#[sim::test(seeds = 2)]
+async fn prepared_writes_stay_unseen_until_they_commit_as_one(sim: Sim) -> Outcome {
+    let (cluster, tree) = site(&sim, small(Mode::Lww)).await?;
+    load(&tree, 0..60, "old").await?;
+    let mut transaction = tree.begin();
+    transaction.prepare(puts(0..30, "new")).await?;
+    tree.checkpoint().await?;
+    transaction.prepare(puts(30..60, "new")).await?;
+    cluster.deactivate_all().await;
+    assert_eq!(contents(&tree).await?, loaded(0..60, "old"));
+
+    tree.put(key(7), "between").await?;
+    transaction.commit().await?;
+    assert_eq!(contents(&tree).await?, loaded(0..60, "new"));
+    let (first, last) = (tree.get_versioned(key(0)).await?, tree.get_versioned(key(59)).await?);
+    assert_eq!(first, last, "the commit stamps every key");
+    Ok(())
+}
+
+#[sim::test(seeds = 3)]
+async fn readers_never_see_two_atomic_writes_mixed(sim: Sim) -> Outcome {
+    let options = TreeOptions { wal_max_bytes: 2048, checkpoint_bytes: 8192, ..small(Mode::Lww) };
+    let (_cluster, tree) = site(&sim, options).await?;
+    load(&tree, 0..40, "start").await?;
+    let write = async |name: &str| {
+        for round in 0..5 {
+            tree.atomic(puts(0..40, &format!("{name}{round}"))).await?;
+        }
+        Ok(())
+    };
+    let read = async {
+        for _ in 0..20 {
+            let many = tree.get_many((0..40).map(key)).await?;
+            assert!(many.iter().all(|value| *value == many[0]), "{many:?}");
+            let scanned: Vec<_> = tree.scan(..).map_ok(|entry| entry.value).try_collect().await?;
+            assert_eq!(scanned, vec![scanned[0].clone(); 40]);
+        }
+        Result::<()>::Ok(())
+    };
+    tokio::try_join!(write("a"), write("b"), read)?;
+    Ok(())
+}
+
+#[sim::test(seeds = 2)]
+async fn a_transaction_whose_caller_is_gone_is_aborted(sim: Sim) -> Outcome {
+    let (cluster, tree) = site(&sim, small(Mode::Lww)).await?;
+    let mut transaction = tree.begin();
+    transaction.prepare(puts(0..5, "x")).await?;
+    cluster.kill(cluster.silo_of(&wal()).unwrap());
+    tree.stats().await?;
+    sim.advance(32 * SECOND).await;
+    assert_eq!(tree.stats().await?.transactions, 0);
+    assert_eq!(tree.transaction_status(transaction.id()).await?, TxStatus::Aborted);
+    assert_eq!(transaction.commit().await, Err(TreeError::Aborted));
+    assert_eq!(contents(&tree).await?, [""; 0]);
+    Ok(())
+}
+
+#[sim::test(seeds = 4)]
+async fn a_decided_transaction_commits_though_its_caller_and_registry_die(sim: Sim) -> Outcome {
+    let (cluster, tree) = site(&sim, small(Mode::Lww)).await?;
+    let mut transaction = tree.begin();
+    transaction.prepare(puts(0..40, "x")).await?;
+    let hold = cluster.hold(&grain("tree.registry"), Point::AfterWrite);
+    tokio::select! {
+        biased;
+        silo = hold.reached() => cluster.kill(silo),
+        _ = transaction.commit() => panic!("the registry is held"),
+    }
+    drop(hold);
+    tree.stats().await?;
+    sim.advance(2 * MINUTE).await;
+    assert_eq!(contents(&tree).await?, loaded(0..40, "x"));
+    Ok(())
+}
+
+#[sim::test(seeds = 1)]
+async fn a_transaction_with_a_failed_prepare_cannot_commit(sim: Sim) -> Outcome {
+    let (_cluster, tree) = site(&sim, small(Mode::Lww)).await?;
+    let mut transaction = tree.begin();
+    transaction.prepare(puts(0..5, "x")).await?;
+    assert!(transaction.prepare([Write::increment("n", 1)]).await.is_err());
+    assert_eq!(transaction.commit().await, Err(TreeError::Aborted));
+    assert_eq!((contents(&tree).await?, tree.stats().await?.transactions), (vec![], 0));
+    Ok(())
+}
+
+#[sim::test(seeds = 1)]
+async fn prepared_increments_count_once_at_their_commit(sim: Sim) -> Outcome {
+    let (cluster, tree) = site(&sim, small(Mode::PnCounter)).await?;
+    let mut transfer = tree.begin();
+    transfer.prepare([Write::increment("from", -5), Write::increment("to", 5)]).await?;
+    assert_eq!(tree.increment("to", 1).await?, 1);
+    transfer.commit().await?;
+    cluster.restart_all().await?;
+    assert_eq!(contents(&tree).await?, ["from=-5", "to=6"]);
+    Ok(())
+}
