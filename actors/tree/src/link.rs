@@ -142,17 +142,16 @@ impl Link {
     /// A stored key's row as it is now.
     pub async fn row(&self, key: Bytes) -> Result<Row> {
         let located = self.wal.locate(key.clone()).await?;
-        let page = located.page;
-        match self.row_at(key.clone(), located).await {
-            Err(error) => Err(Box::pin(self.explain(key, page, error)).await),
-            row => row,
-        }
+        self.row_at(key, located).await
     }
 
     /// The row that the log has pointed to.
     pub async fn row_at(&self, key: Bytes, located: Located) -> Result<Row> {
         let mut row = match located.page {
-            Some(page) => self.client.grain::<Leaf>(page.0).get(key).await?,
+            Some(page) => match self.client.grain::<Leaf>(page.0).get(key).await {
+                Ok(row) => row,
+                Err(error) => return Err(Box::pin(self.explain(page, error.into())).await),
+            },
             None => Row::default(),
         };
         located.patch.into_iter().for_each(|patch| patch.apply(self.mode(), &mut row));
@@ -171,13 +170,11 @@ impl Link {
         Ok((checkpoint, self.rows_at(keys, located).await?))
     }
 
-    /// A page that is gone, but that the log still points to, was lost and not replaced.
-    async fn explain(&self, key: Bytes, page: Option<PageId>, error: TreeError) -> TreeError {
-        match (page, self.wal.locate(key).await) {
-            (Some(page), Ok(again)) if again.page == Some(page) => {
-                self.shelf.expect_page(page, error)
-            }
-            _ => error,
+    /// Names a page that could not be read. One that is gone, but still listed, has been lost.
+    pub async fn explain(&self, page: PageId, error: TreeError) -> TreeError {
+        match error {
+            TreeError::SnapshotExpired if self.wal.lists(page).await != Ok(true) => error,
+            _ => self.shelf.expect_page(page, error),
         }
     }
 }

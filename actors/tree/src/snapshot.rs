@@ -131,14 +131,25 @@ impl Walk {
     pub async fn cached_page(&self, piece: &Piece) -> Result<Option<Page>> {
         let Some(id) = piece.page else { return Ok(None) };
         let leaf = &self.link.client.grain::<Leaf>(id.0);
-        Retry::Faults.run(|| async move { Ok(Some(leaf.page().await?)) }).await
+        self.read(id, || async move { Ok(leaf.page().await?) }).await
     }
 
     /// The piece's page, from storage: a pass over a whole tree should not evict the hot leaves.
     pub async fn stored_page(&self, piece: &Piece) -> Result<Option<Page>> {
         let Some(id) = piece.page else { return Ok(None) };
         tokio::task::consume_budget().await;
-        Retry::Faults.run(|| self.link.shelf.read_page(id)).await.map(Some)
+        self.read(id, || self.link.shelf.read_page(id)).await
+    }
+
+    async fn read<F: Future<Output = Result<Page>>>(
+        &self,
+        id: PageId,
+        attempt: impl FnMut() -> F,
+    ) -> Result<Option<Page>> {
+        match Retry::Faults.run(attempt).await {
+            Ok(page) => Ok(Some(page)),
+            Err(error) => Err(self.link.explain(id, error).await),
+        }
     }
 
     fn take(&mut self, pieces: Vec<Piece>) {

@@ -1,1 +1,6 @@
 //! The model's laws and formats.
+
+mod decoding;
+mod laws;
+mod pages;
+mod sites;

@@ -14,7 +14,7 @@ use super::{
     gate::Gate,
     log::Log,
     pins::Pins,
-    stored::{Checkpoint, Head, Settings, State},
+    stored::{Checkpoint, Head, LogRow, Settings, State},
     view::View,
 };
 use crate::{
@@ -96,7 +96,7 @@ impl Engine {
         let tag = head.as_ref().map(|(_, tag)| *tag);
         let loaded = Core::load(&ctx.client(), &trees, &shelf, head).await;
         // The last activation's last commit may land while the rows are being read.
-        if tag.is_some() && read_head().await?.map(|(_, tag)| tag) != tag {
+        if (tag.is_some() || loaded.is_err()) && read_head().await?.map(|(_, tag)| tag) != tag {
             return Err(TreeError::Unavailable(Fault::Aborted));
         }
         let mut core = loaded?;
@@ -171,15 +171,15 @@ impl Core {
         head: Option<(Head, ETag)>,
     ) -> Result<Self> {
         let options = trees.options(&shelf.tree);
-        let (position, state) = match head {
-            None => (0, State::default()),
-            Some((Head { mode: found, .. }, _)) if found != options.mode => {
+        let state = shelf.read(&shelf.key(Kind::State, &[]), "the state").await?;
+        let (position, state) = match (head, state) {
+            (None, None) => (0, State::default()),
+            (None, Some(_)) => return Err(shelf.missing("the head")),
+            (Some(_), None) => return Err(shelf.missing("the state")),
+            (Some((Head { mode: found, .. }, _)), _) if found != options.mode => {
                 return Err(TreeError::WrongMode { expected: options.mode, found });
             }
-            Some((head, _)) => {
-                let state = shelf.read(&shelf.key(Kind::State, &[]), "the state").await?;
-                (head.position, state.ok_or_else(|| shelf.missing("the state"))?.0)
-            }
+            (Some((head, _)), Some((state, _))) => (head.position, state),
         };
         let missing = || shelf.missing(&format!("checkpoint {}", state.checkpoint));
         let checkpoint = shelf.checkpoint(state.checkpoint).await?.ok_or_else(missing)?;
@@ -190,9 +190,7 @@ impl Core {
             }
         }
         let mut log = Log::new(state.start, &checkpoint.marks, state.floor, options.wal_max_bytes);
-        let note = |row: super::stored::LogRow, ledger: &Ledger| {
-            log.push(row.frames, row.bytes, &ledger.vector)
-        };
+        let note = |row: LogRow, ledger: &Ledger| log.push(row.frames, row.bytes, &ledger.vector);
         let (changes, ledger) = shelf.replay(options.mode, &checkpoint, position, note).await?;
         Ok(Self {
             client: client.clone(),

@@ -67,6 +67,11 @@ impl Core {
         !self.retired.is_empty() || self.kept.keys().any(|number| !self.pins.uses(*number))
     }
 
+    /// The current checkpoint, and the older ones that readers may use.
+    pub fn live_checkpoints(&self) -> Vec<Arc<Checkpoint>> {
+        self.kept.values().chain([&self.view.checkpoint]).cloned().collect()
+    }
+
     pub fn cut(&mut self) -> Cut {
         self.pins.folding = Some(self.view.position);
         let (view, ledger, weight) = (self.view.clone(), self.durable.clone(), self.durable_weight);
@@ -246,8 +251,7 @@ impl Engine {
             core.kept = kept;
             core.group.saves_state |= !unused.is_empty();
             core.retired.extend::<std::collections::BTreeMap<_, _>>(unused);
-            let live: Vec<_> = core.kept.values().chain([&core.view.checkpoint]).cloned().collect();
-            (core.retired.clone(), live, core.flush())
+            (core.retired.clone(), core.live_checkpoints(), core.flush())
         });
         flushed.await?;
         for (number, checkpoint) in retired {

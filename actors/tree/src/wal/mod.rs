@@ -40,6 +40,7 @@ use pins::Lease;
 use crate::{
     Result, TreeError, Trees,
     limits::{self, MAX_MESSAGE_BYTES},
+    pages::PageId,
     registry::Outcome,
     snapshot::{Opened, Piece, Snapshot},
     staging::Slot,
@@ -110,6 +111,13 @@ impl Wal {
         let locate =
             |key: Bytes| Located { page: view.page(&key).map(|page| page.id), patch: None };
         Ok((view.checkpoint.number, keys.into_iter().map(locate).collect()))
+    }
+
+    /// Whether the page belongs to a checkpoint that is still kept.
+    #[reentrant]
+    pub(crate) fn lists(&self, page: PageId) -> Result<bool> {
+        let live = self.engine()?.core.lock().live_checkpoints();
+        Ok(live.iter().flat_map(|checkpoint| checkpoint.pages.iter()).any(|held| held.id == page))
     }
 
     /// Writes `count` records.

@@ -72,14 +72,14 @@ impl Engine {
             return Ok(pinned);
         }
         let checkpoint_of = |core: &Core| {
-            let mut all = core.kept.values().chain([&core.view.checkpoint]);
+            let mut all = core.live_checkpoints().into_iter();
             let found = all.find(|checkpoint| checkpoint.number == snapshot.checkpoint);
             let is_logged =
                 |from: u64| from == snapshot.position || from >= core.log.start.position;
             let found = found.filter(|found| {
                 is_logged(found.end.position) && snapshot.position <= core.view.position
             });
-            found.cloned().ok_or(TreeError::SnapshotExpired)
+            found.ok_or(TreeError::SnapshotExpired)
         };
         let checkpoint = checkpoint_of(&self.core.lock())?;
         let replayed =
