@@ -13,4 +13,4 @@ mod readme {}
 #[doc = include_str!("../docs/flow-control.md")]
 mod flow_control {}
 
-pages!(cluster, grains, grpc, replication, storage, testing);
+pages!(cluster, grains, grpc, replication, storage, testing, trees);

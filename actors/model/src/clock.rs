@@ -29,6 +29,12 @@ impl Millis {
     }
 }
 
+impl Default for Millis {
+    fn default() -> Self {
+        Self::NEVER
+    }
+}
+
 impl From<SystemTime> for Millis {
     fn from(time: SystemTime) -> Self {
         Self(0).after(time.duration_since(UNIX_EPOCH).unwrap_or_default())

@@ -159,6 +159,16 @@ pub struct Patch {
 }
 
 impl Patch {
+    /// Turns any row that `seen` covers into this one.
+    pub fn replacing(seen: Arc<Vector>, row: Row) -> Self {
+        Self { removes: Some(seen), adds: row }
+    }
+
+    /// Whether it leaves just what it adds, which is something, of any row that `stored` covers.
+    pub fn replaces(&self, stored: &Vector) -> bool {
+        !self.adds.is_empty() && self.removes.as_ref().is_some_and(|removes| removes.covers(stored))
+    }
+
     /// Adds the effect of a later write.
     pub fn record(&mut self, mode: Mode, op: Op, stamp: &Stamp<'_>) {
         let Stamp { origin, seq, hlc, seen } = *stamp;

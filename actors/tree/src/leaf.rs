@@ -73,7 +73,7 @@ impl Leaf {
         let mut packer = Packer::new(own.mode(), usize::MAX);
         own.rows().pack(None, &mut packer);
         for id in others {
-            let page = shelf.read_page(id).await.map_err(|error| shelf.expect_page(id, error))?;
+            let page = shelf.listed_page(id).await?;
             page.rows().pack(None, &mut packer);
         }
         shelf.write_unlisted(owner, &packer.finish()).await
@@ -91,7 +91,7 @@ impl Leaf {
         let id = PageId(*self.ctx.key());
         match self.cached.get() {
             Some(cached) => Ok(cached.page().clone()),
-            None => shelf.read_page(id).await.map_err(|error| shelf.expect_page(id, error)),
+            None => shelf.listed_page(id).await,
         }
     }
 

@@ -147,13 +147,15 @@ impl Link {
 
     /// The row that the log has pointed to.
     pub async fn row_at(&self, key: Bytes, located: Located) -> Result<Row> {
-        let mut row = match located.page {
-            Some(page) => match self.client.grain::<Leaf>(page.0).get(key).await {
-                Ok(row) => row,
+        let mut row = Row::default();
+        for page in located.overlays.into_iter().chain(located.page) {
+            match self.client.grain::<Leaf>(page.0).get(key.clone()).await {
+                Ok(found) if found.is_empty() => continue,
+                Ok(found) => row = found,
                 Err(error) => return Err(Box::pin(self.explain(page, error.into())).await),
-            },
-            None => Row::default(),
-        };
+            }
+            break;
+        }
         located.patch.into_iter().for_each(|patch| patch.apply(self.mode(), &mut row));
         Ok(row)
     }

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Result, TreeError,
-    shelf::{Kind, Shelf},
+    link::Retry,
+    shelf::{self, Kind, Shelf},
 };
 
 /// Names a page, and the leaf that serves it: a hash of the tree's name, then a random number.
@@ -97,6 +98,17 @@ impl Shelf {
         Page::decode(row.value).map_err(|error| self.name(error, &id.to_string()))
     }
 
+    /// Reads a page that nothing can have dropped.
+    pub async fn listed_page(&self, id: PageId) -> Result<Page> {
+        Retry::Faults.run(|| self.read_page(id)).await.map_err(|error| self.expect_page(id, error))
+    }
+
+    /// The page that a row of [`Kind::Unlisted`] marks.
+    pub fn marked_page(&self, mark: &[u8]) -> PageId {
+        let [number] = shelf::numbers(mark);
+        PageId::new(&self.tree, number)
+    }
+
     /// Turns the absence of a page that nothing can have dropped into damage.
     pub fn expect_page(&self, id: PageId, error: TreeError) -> TreeError {
         match error {
@@ -137,8 +149,6 @@ pub(crate) struct PageList {
     shared: Bytes,
     heads: Vec<u64>,
     pub bytes: u64,
-    pub rows: u64,
-    pub dead_from: Option<Millis>,
 }
 
 impl PageList {
@@ -165,10 +175,11 @@ impl PageList {
         }
     }
 
-    /// The pages that serve keys in the range.
+    /// The pages that hold keys in the range.
     pub fn overlapping(&self, range: &KeyRange) -> impl Iterator<Item = &PageRef> {
         let from = self.pages.iter().skip(self.route(&range.start));
-        from.take_while(move |page| range.ends_after(&page.first))
+        from.skip_while(|page| page.last < range.start)
+            .take_while(|page| range.ends_after(&page.first))
     }
 }
 
@@ -188,8 +199,6 @@ impl From<Vec<PageRef>> for PageList {
         Self {
             heads: pages.iter().map(head).collect(),
             bytes: pages.iter().map(|page| page.bytes).sum(),
-            rows: pages.iter().map(|page| page.rows).sum(),
-            dead_from: pages.iter().map(|page| page.dead_from).min(),
             shared,
             pages,
         }

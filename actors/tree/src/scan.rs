@@ -13,6 +13,9 @@ use grainery_model::{KeyRange, Millis, Mode, Row, Rows, split_member_key};
 
 use crate::{Result, link::Link, snapshot::Walk};
 
+/// Past this much, a scan reads storage rather than push the hot leaves out of memory.
+const CACHED_BYTES: usize = 16 << 20;
+
 /// A key and what it holds. A set gives one entry for each member.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -83,7 +86,7 @@ impl Scan {
         let (mode, range) = (link.mode(), link.mode().stored_range(range));
         let open = async move {
             let (walk, _) = Walk::open(&link, range).await?;
-            Ok(futures::stream::try_unfold((walk, link.now()), next_span))
+            Ok(futures::stream::try_unfold(Progress { walk, now: link.now(), bytes: 0 }, next_span))
         };
         Self {
             mode,
@@ -93,11 +96,26 @@ impl Scan {
     }
 }
 
-async fn next_span((mut walk, now): (Walk, Millis)) -> Result<Option<(Span, (Walk, Millis))>> {
+struct Progress {
+    walk: Walk,
+    now: Millis,
+    bytes: usize,
+}
+
+async fn next_span(
+    Progress { mut walk, now, bytes }: Progress,
+) -> Result<Option<(Span, Progress)>> {
     let Some(piece) = walk.next().await? else { return Ok(None) };
-    let (page, is_plain) = (walk.cached_page(&piece).await?, piece.is_plain);
+    let page = match bytes < CACHED_BYTES {
+        true => walk.cached_page(&piece).await?,
+        false => walk.stored_page(&piece).await?,
+    };
+    let (is_plain, bytes) = (piece.is_plain, bytes + piece.bytes);
     let (rows, range) = piece.into_rows(walk.link.mode(), page);
-    Ok(Some((Span { rows, end: range.end.filter(|_| !is_plain), now }, (walk, now))))
+    Ok(Some((
+        Span { rows, end: range.end.filter(|_| !is_plain), now },
+        Progress { walk, now, bytes },
+    )))
 }
 
 impl Stream for Scan {

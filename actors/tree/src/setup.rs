@@ -10,7 +10,7 @@ use crate::{
     leaf::Leaf,
     registry::Registry,
     router::Router,
-    wal::{Origins, Wal},
+    wal::{Origins, Unfolded, Wal},
 };
 
 /// Chooses the mode of trees that are not listed, for example by a prefix of their names.
@@ -71,7 +71,9 @@ impl Trees {
     /// Registers the trees' grains, and this value as a service.
     pub fn install(&self, silo: SiloBuilder) -> SiloBuilder {
         let silo = silo.grain::<Router>().grain::<Wal>().grain::<Leaf>().grain::<Registry>();
-        silo.service(self.clone()).service_with(|_| Origins::default())
+        silo.service(self.clone())
+            .service_with(|_| Origins::default())
+            .service_with(|_| Unfolded::default())
     }
 
     /// The site's name.

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use bytes::Bytes;
-use grainery_model::{KeyRange, Millis, Mode, Page, Patch, Rows, Vector};
+use grainery_model::{FormatError, KeyRange, Millis, Mode, Page, Patch, Rows, Vector};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -35,9 +35,20 @@ pub(crate) struct Piece {
     /// Before this moment none of its rows is deleted or expired.
     pub dead_from: Millis,
     pub patches: Vec<(Bytes, Patch)>,
+    /// Why its rows cannot be known: an overlay on its range could not be read.
+    pub damage: Option<FormatError>,
 }
 
 impl Piece {
+    pub fn damaged(range: KeyRange, damage: FormatError) -> Self {
+        let (patches, dead_from, damage) = (Vec::new(), Millis::NEVER, Some(damage));
+        Self { range, page: None, is_plain: false, bytes: 1, dead_from, patches, damage }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.damage.clone().map_or(Ok(()), |damage| Err(damage.into()))
+    }
+
     /// The piece's rows, followed by any that the page has after its range.
     pub fn into_rows(self, mode: Mode, page: Option<Page>) -> (Rows, KeyRange) {
         (Rows::new(mode, page, self.patches).starting_at(&self.range.start), self.range)
@@ -129,6 +140,7 @@ impl Walk {
 
     /// The piece's page, from its leaf's memory.
     pub async fn cached_page(&self, piece: &Piece) -> Result<Option<Page>> {
+        piece.check()?;
         let Some(id) = piece.page else { return Ok(None) };
         let leaf = &self.link.client.grain::<Leaf>(id.0);
         self.read(id, || async move { Ok(leaf.page().await?) }).await
@@ -136,6 +148,7 @@ impl Walk {
 
     /// The piece's page, from storage: a pass over a whole tree should not evict the hot leaves.
     pub async fn stored_page(&self, piece: &Piece) -> Result<Option<Page>> {
+        piece.check()?;
         let Some(id) = piece.page else { return Ok(None) };
         tokio::task::consume_budget().await;
         self.read(id, || self.link.shelf.read_page(id)).await

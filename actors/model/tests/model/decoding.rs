@@ -103,10 +103,10 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn a_flipped_bit_or_a_lost_end_is_noticed(history in histories(), at: Index, bit in 0..8) {
+    fn a_flipped_bit_or_a_lost_end_is_noticed(history in histories(), at: Index, bit in 0..8_u8) {
         for sample in samples(&history) {
-            let (at, mut flipped) = (at.index(sample.len()), sample.to_vec());
-            flipped[at] ^= 1 << bit;
+            let (at, mut flipped): (usize, _) = (at.index(sample.len()), sample.to_vec());
+            flipped[at] ^= 1_u8 << bit;
             for bad in [flipped.into(), sample.slice(..at)] {
                 prop_assert!(matches!(exercise(&bad), Err(FormatError::Damaged { .. })), "{at}");
             }

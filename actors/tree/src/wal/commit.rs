@@ -189,11 +189,15 @@ impl Core {
         }
         (self.view.position, self.durable, self.durable_weight) =
             (position, Arc::new(ledger), weight);
+        self.share.set(weight - group.switch.as_ref().map_or(0, |switch| switch.weight));
         self.gate.pressure.commit_ended(Instant::now());
 
         let Switch { checkpoint, weight, brought } = group.switch?;
-        let changes = self.view.changes.read().after(checkpoint.end.position, weight);
-        let old = mem::replace(&mut self.view, View::new(checkpoint, changes, position));
+        let changes = match weight {
+            0 => self.view.changes.clone(),
+            _ => Arc::new(self.view.changes.read().after(checkpoint.end.position, weight).into()),
+        };
+        let old = mem::replace(&mut self.view, View { checkpoint, changes, position });
         self.kept.insert(old.checkpoint.number, old.checkpoint.clone());
         self.weight -= weight;
         self.durable_weight -= weight;

@@ -9,11 +9,12 @@ use tokio::sync::Notify;
 
 use super::{
     Origins, Stats, Wal,
+    chores::Chore,
     commit::{Flight, Group},
-    fold::Chore,
     gate::Gate,
     log::Log,
     pins::Pins,
+    share::Share,
     stored::{Checkpoint, Head, LogRow, Settings, State},
     view::View,
 };
@@ -65,6 +66,7 @@ pub(super) struct Core {
     pub view: View,
     pub durable: Arc<Ledger>,
     pub durable_weight: usize,
+    pub share: Share,
     pub log: Log,
     /// A row of the log that cannot be read, and so is to be trimmed.
     pub condemned: u64,
@@ -88,13 +90,14 @@ pub(super) struct Core {
 
 impl Engine {
     /// Reads the tree back from storage and starts its tasks.
-    pub async fn start(ctx: Context<Wal>, trees: Trees, origins: Origins) -> Result<Arc<Self>> {
+    pub async fn start(ctx: Context<Wal>) -> Result<Arc<Self>> {
+        let (trees, origins): (Trees, Origins) = (ctx.service()?, ctx.service()?);
         let shelf = Shelf { tree: ctx.key().clone(), store: ctx.client().store() };
         let options = trees.options(&shelf.tree);
         let read_head = || async { shelf.read::<Head>(&shelf.head(), "the head").await };
         let head = read_head().await?;
         let tag = head.as_ref().map(|(_, tag)| *tag);
-        let loaded = Core::load(&ctx.client(), &trees, &shelf, head).await;
+        let loaded = Core::load(&ctx, &trees, &shelf, head).await;
         // The last activation's last commit may land while the rows are being read.
         if (tag.is_some() || loaded.is_err()) && read_head().await?.map(|(_, tag)| tag) != tag {
             return Err(TreeError::Unavailable(Fault::Aborted));
@@ -165,7 +168,7 @@ impl Engine {
 
 impl Core {
     async fn load(
-        client: &Client,
+        ctx: &Context<Wal>,
         trees: &Trees,
         shelf: &Shelf,
         head: Option<(Head, ETag)>,
@@ -193,9 +196,10 @@ impl Core {
         let note = |row: LogRow, ledger: &Ledger| log.push(row.frames, row.bytes, &ledger.vector);
         let (changes, ledger) = shelf.replay(options.mode, &checkpoint, position, note).await?;
         Ok(Self {
-            client: client.clone(),
+            client: ctx.client(),
+            share: Share::new(ctx.service()?, changes.weight),
             is_observed: !trees.observers().is_empty(),
-            origin: Origin { site: trees.site_id(), incarnation: client.random() },
+            origin: Origin { site: trees.site_id(), incarnation: ctx.random() },
             options,
             weight: changes.weight,
             gate: Gate::default(),
@@ -256,16 +260,17 @@ impl Core {
     }
 
     pub fn stats(&mut self) -> Stats {
-        let (wal_state, pages) = (self.wal_state(), &self.view.checkpoint.pages);
+        let (wal_state, checkpoint) = (self.wal_state(), &self.view.checkpoint);
         Stats {
             mode: self.options.mode,
             vector: self.durable.vector.clone(),
             floor: self.log.floor.clone(),
             origin: self.origin,
             bootstrapping: self.settings.bootstrapping,
-            leaves: pages.len(),
-            rows: pages.rows,
-            leaf_bytes: pages.bytes,
+            leaves: checkpoint.pages.len(),
+            overlays: checkpoint.overlays().count(),
+            rows: checkpoint.all_pages().map(|page| page.rows).sum(),
+            leaf_bytes: checkpoint.all_pages().map(|page| page.bytes).sum(),
             wal_bytes: self.log.bytes(),
             wal_state,
             queued_bytes: self.queued_bytes(),

@@ -6,6 +6,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
 use grainery_model::{
     Export, ExportId, Frame, KeyRange, Ledger, Millis, Mode, Ops, Prepared, Record, Row, Stamp,
     Tally, Version,
@@ -77,7 +78,7 @@ impl Engine {
         staging.phase = Phase::Installed;
         shelf.put_staging(&mut batch, slot, &staging, Some(tag));
         let before = cut.view.clone();
-        let after = View::bare(self.switch(cut, pages, brought, batch).await?, mode);
+        let after = View::bare(self.switch(cut, pages, Vec::new(), brought, batch).await?, mode);
         if !self.trees.observers().is_empty()
             && let Err(error) = self.report_difference(&before, &after).await
         {
@@ -92,7 +93,8 @@ impl Engine {
             (Side::new(&self.shelf, &cut.view), Side::new(&self.shelf, staged));
         let (mut builder, are_strangers) =
             (Builder::new(self), my_vector.meet(&ledger.vector).is_empty());
-        for (my_piece, their_piece) in pairs(&cut.view, staged) {
+        let mut pairs = pairs(&self.shelf, &cut.view, staged);
+        while let Some((my_piece, their_piece)) = pairs.try_next().await? {
             let range = my_piece.range.clone();
             let stands_alone =
                 their_piece.is_plain && my_piece.bytes == 0 && range == their_piece.range;
@@ -133,7 +135,8 @@ impl Engine {
             );
             rest = KeyRange::all().after(&range);
             let (mut side, mut builder) = (Side::new(&self.shelf, &truth), Builder::new(self));
-            for piece in truth.pieces(range, self.options.leaf_bytes) {
+            let mut pieces = truth.pieces(&self.shelf, range, self.options.leaf_bytes).boxed();
+            while let Some(piece) = pieces.try_next().await? {
                 let range = piece.range.clone();
                 side.rows(piece, &range)
                     .await?
@@ -182,7 +185,8 @@ impl Engine {
         let held = if mode == Mode::PnCounter { &cut.view } else { &empty };
         let (mut mine, mut theirs) = (Side::new(&self.shelf, held), Side::new(&self.shelf, staged));
         let mut builder = Builder::new(self);
-        for (my_piece, their_piece) in pairs(held, staged) {
+        let mut pairs = pairs(&self.shelf, held, staged);
+        while let Some((my_piece, their_piece)) = pairs.try_next().await? {
             let range = my_piece.range.clone();
             let my_rows = match mine.rows(my_piece, &range).await {
                 Err(TreeError::Format(_)) => Vec::new(),
@@ -211,7 +215,8 @@ impl Engine {
     async fn report_difference(&self, before: &View, after: &View) -> Result<()> {
         let (mut old, mut new) = (Side::new(&self.shelf, before), Side::new(&self.shelf, after));
         let (mode, now) = (self.options.mode, self.ctx.now().into());
-        for (old_piece, new_piece) in pairs(before, after) {
+        let mut pairs = pairs(&self.shelf, before, after);
+        while let Some((old_piece, new_piece)) = pairs.try_next().await? {
             if old_piece.is_plain && old_piece.page == new_piece.page {
                 continue;
             }

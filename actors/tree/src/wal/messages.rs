@@ -36,7 +36,9 @@ pub struct Stats {
     pub bootstrapping: bool,
     /// How many leaves it has.
     pub leaves: usize,
-    /// The rows in those, dead ones included. Writes since the last checkpoint are not.
+    /// How many pages of newer rows lie on top of those, until they are folded in.
+    pub overlays: usize,
+    /// The rows in both, dead and replaced ones included. Writes since the last checkpoint are not.
     pub rows: u64,
     /// The size of their pages.
     pub leaf_bytes: u64,
@@ -112,9 +114,10 @@ pub struct ExportRequest {
     pub ranges: Vec<KeyRange>,
 }
 
-/// Where a key's row is: in this page, if anywhere, with these changes on top.
-#[derive(Default, Serialize, Deserialize)]
+/// Where a key's row is: in the first of these pages that has it, with this change on top.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Located {
+    pub overlays: Vec<PageId>,
     pub page: Option<PageId>,
     pub patch: Option<Patch>,
 }

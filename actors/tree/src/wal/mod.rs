@@ -5,6 +5,7 @@
 //! reads go on while the disk is slow.
 
 mod changes;
+mod chores;
 mod commit;
 mod engine;
 mod fold;
@@ -13,10 +14,13 @@ mod install;
 mod log;
 mod messages;
 mod origins;
+mod overlay;
 mod pins;
+mod plan;
 mod pressure;
 mod readers;
 mod sequence;
+mod share;
 mod stored;
 mod tail;
 mod view;
@@ -26,8 +30,8 @@ mod zip;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use chores::Chore;
 use engine::{Engine, Pending};
-use fold::Chore;
 use grainery::{Context, Deferred, Error, Grain};
 use grainery_model::{
     Export, ExportId, KeyRange, Mode, Origin, Prepared, Records, Row, SiteId, TxId, Vector,
@@ -36,9 +40,10 @@ pub use messages::{Applied, ExportRequest, LogBatch, LogQuery, Stats, WalState};
 pub(crate) use messages::{Count, Located};
 pub(crate) use origins::Origins;
 use pins::Lease;
+pub(crate) use share::Unfolded;
 
 use crate::{
-    Result, TreeError, Trees,
+    Result, TreeError,
     limits::{self, MAX_MESSAGE_BYTES},
     pages::PageId,
     registry::Outcome,
@@ -55,10 +60,6 @@ const COUNT_BYTES: usize = 32;
 #[grain(name = "tree.wal", key = String)]
 pub(crate) struct Wal {
     ctx: Context<Self>,
-    #[inject]
-    trees: Trees,
-    #[inject]
-    origins: Origins,
     started: Option<Result<Arc<Engine>>>,
 }
 
@@ -67,8 +68,7 @@ impl Wal {
     /// A failure is kept for the callers, so that they get it as a tree's error.
     #[on_activate]
     async fn start(&mut self) {
-        self.started =
-            Some(Engine::start(self.ctx.clone(), self.trees.clone(), self.origins.clone()).await);
+        self.started = Some(Engine::start(self.ctx.clone()).await);
     }
 
     #[on_deactivate]
@@ -108,16 +108,14 @@ impl Wal {
     #[reentrant]
     pub(crate) fn locate_stored(&self, keys: Vec<Bytes>) -> Result<(u64, Vec<Located>)> {
         let view = self.engine()?.core.lock().by_name()?.view.clone();
-        let locate =
-            |key: Bytes| Located { page: view.page(&key).map(|page| page.id), patch: None };
-        Ok((view.checkpoint.number, keys.into_iter().map(locate).collect()))
+        Ok((view.checkpoint.number, keys.iter().map(|key| view.locate_stored(key)).collect()))
     }
 
     /// Whether the page belongs to a checkpoint that is still kept.
     #[reentrant]
     pub(crate) fn lists(&self, page: PageId) -> Result<bool> {
         let live = self.engine()?.core.lock().live_checkpoints();
-        Ok(live.iter().flat_map(|checkpoint| checkpoint.pages.iter()).any(|held| held.id == page))
+        Ok(live.iter().flat_map(|checkpoint| checkpoint.all_pages()).any(|held| held.id == page))
     }
 
     /// Writes `count` records.
@@ -215,8 +213,8 @@ impl Wal {
     }
 
     #[reentrant]
-    pub(crate) fn open_snapshot(&self, range: KeyRange) -> Result<Opened> {
-        self.engine()?.open_snapshot(range)
+    pub(crate) async fn open_snapshot(&self, range: KeyRange) -> Result<Opened> {
+        self.engine()?.open_snapshot(range).await
     }
 
     /// The first pieces of a range of a snapshot, to about `stride` bytes.
@@ -228,7 +226,8 @@ impl Wal {
         stride: usize,
     ) -> Result<Vec<Piece>> {
         let engine = self.engine()?;
-        Ok(engine.pinned(snapshot).await?.view.stride(range, stride, engine.options.leaf_bytes))
+        let view = engine.pinned(snapshot).await?.view;
+        view.stride(&engine.shelf, range, stride, engine.options.leaf_bytes).await
     }
 
     /// About how many rows a range of a snapshot holds.
@@ -280,7 +279,7 @@ impl Wal {
 
     #[reentrant]
     pub(crate) fn checkpoint(&self) -> Deferred<(), TreeError> {
-        self.defer(|engine| engine.request(Chore::Checkpoint))
+        self.defer(|engine| engine.request(Chore::FoldAll))
     }
 
     /// Takes in a staged export, unless that has been done.

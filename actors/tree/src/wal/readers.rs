@@ -35,9 +35,11 @@ impl Core {
 }
 
 impl Engine {
-    pub fn open_snapshot(&self, range: KeyRange) -> Result<Opened> {
+    pub async fn open_snapshot(&self, range: KeyRange) -> Result<Opened> {
         let (snapshot, Pinned { view, ledger }) = self.with(|core| core.readable()?.pin())?;
-        let pieces = view.stride(range, Walk::FIRST_STRIDE, self.options.leaf_bytes);
+        let pieces =
+            view.stride(&self.shelf, range, Walk::FIRST_STRIDE, self.options.leaf_bytes).await;
+        let pieces = pieces.inspect_err(|_| self.with(|core| core.pins.remove(snapshot)))?;
         Ok(Opened { snapshot, vector: ledger.vector.clone(), dead_from: view.dead_from(), pieces })
     }
 

@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use grainery::storage::Batch;
-use grainery_model::{Frame, Ledger, Mode, Records, Vector};
+use grainery_model::{Frame, Ledger, Millis, Mode, Records, Vector};
 use serde::{Deserialize, Serialize};
 
 use super::{
     changes::Changes,
     log::Mark,
+    overlay::{Stack, StackCache},
     pins::{Lease, SavedPin},
 };
 use crate::{
@@ -61,6 +62,12 @@ pub(super) struct Checkpoint {
     pub marks: Vec<Mark>,
     pub ledger: Ledger,
     pub pages: PageList,
+    /// In key order, and apart.
+    pub stacks: Vec<Stack>,
+    /// Before this moment none of its rows is deleted or expired.
+    pub dead_from: Millis,
+    #[serde(skip)]
+    pub cache: StackCache,
 }
 
 /// One row of the log.

@@ -1,7 +1,11 @@
 //! Reading two views side by side, and writing the pages that come of it.
 
 use bytes::Bytes;
-use grainery_model::{KeyRange, Packer, Page, Row, Rows};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use grainery_model::{KeyRange, Packer, Page, Row};
 
 use super::{engine::Engine, view::View};
 use crate::{
@@ -29,36 +33,35 @@ impl<'a> Side<'a> {
 
     /// The piece's rows, up to `end`.
     pub async fn rows(&mut self, piece: Piece, end: &KeyRange) -> Result<Vec<(Bytes, Row)>> {
+        piece.check()?;
         let mut page = None;
         if let Some(id) = piece.page {
             if self.last.as_ref().is_none_or(|(last, _)| *last != id) {
-                let (shelf, read) = (self.shelf, || self.shelf.read_page(id));
-                let found =
-                    Retry::Faults.run(read).await.map_err(|error| shelf.expect_page(id, error))?;
-                self.last = Some((id, found));
+                self.last = Some((id, self.shelf.listed_page(id).await?));
             }
             page = self.last.as_ref().map(|(_, page)| page.clone());
         }
         tokio::task::consume_budget().await;
         let mode = self.view.changes.read().mode;
-        let (rows, _): (Rows, _) = piece.into_rows(mode, page);
+        let (rows, _) = piece.into_rows(mode, page);
         Ok(rows.take_while(|(key, _)| end.ends_after(key)).collect())
     }
 }
 
 /// Cuts the key space where either view's pieces end. The first piece of a pair gives its range.
 pub(super) fn pairs<'a>(
+    shelf: &'a Shelf,
     mine: &'a View,
     theirs: &'a View,
-) -> impl Iterator<Item = (Piece, Piece)> + Send {
-    let mut rest = Some(KeyRange::all());
-    std::iter::from_fn(move || {
-        let range = rest.take()?;
-        let their_piece = theirs.piece(&range, PATCH_BYTES);
-        let my_piece = mine.piece(&their_piece.range, PATCH_BYTES);
-        rest = range.after(&my_piece.range);
-        Some((my_piece, their_piece))
-    })
+) -> BoxStream<'a, Result<(Piece, Piece)>> {
+    let next = move |rest: Option<KeyRange>| async move {
+        let Some(range) = rest else { return Ok(None) };
+        let their_piece = theirs.piece(shelf, &range, PATCH_BYTES).await?;
+        let my_piece = mine.piece(shelf, &their_piece.range, PATCH_BYTES).await?;
+        let rest = range.after(&my_piece.range);
+        Ok(Some(((my_piece, their_piece), rest)))
+    };
+    stream::try_unfold(Some(KeyRange::all()), next).boxed()
 }
 
 /// Every key of either side, with both rows. One of them may be empty.

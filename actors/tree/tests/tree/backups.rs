@@ -27,7 +27,10 @@ async fn a_restore_brings_back_the_moment_of_the_backup(sim: Sim) -> Outcome {
     assert_eq!(contents(&tree).await?, [loaded(0..1, "after"), loaded(1..150, "saved")].concat());
     sim.settle().await;
     let stats = tree.stats().await?;
-    assert_eq!((stats.exports, stored(&cluster, PAGES).await?.len()), (0, stats.leaves));
+    assert_eq!(
+        (stats.exports, stored(&cluster, PAGES).await?.len()),
+        (0, stats.leaves + stats.overlays)
+    );
     Ok(())
 }
 

@@ -12,6 +12,7 @@ mod grains;
 mod log;
 mod modes;
 mod observers;
+mod overlays;
 mod random;
 mod reaping;
 mod scans;

@@ -8,7 +8,7 @@ use crate::support::*;
 async fn a_tree_behaves_as_a_sorted_map(sim: Sim) -> Outcome {
     let mut dice = sim.dice();
     let options = TreeOptions {
-        leaf_bytes: *dice.pick(&[1, 200, 2000]),
+        leaf_bytes: *dice.pick(&[1, 60, 2000]),
         checkpoint_bytes: *dice.pick(&[1, 5000, 1 << 20]),
         wal_max_bytes: *dice.pick(&[2000, 1 << 20]),
         reap_interval: Some(SECOND),
