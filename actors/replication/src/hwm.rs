@@ -88,11 +88,22 @@ impl HwmStore {
 
     /// The dead letters that `applied` has not passed.
     pub(crate) async fn dead_letters(&mut self, applied: Vector) -> Result<Vec<DeadLetter>> {
-        let waits = |letter: &DeadLetter| applied.get(letter.origin) < letter.seq;
-        if !self.marks.dead_letters.iter().all(waits) {
+        self.keep_letters(|letter| applied.get(letter.origin) < letter.seq).await?;
+        Ok(self.marks.dead_letters.clone())
+    }
+
+    /// A peer has said what it holds. It will never again send a record that it has lost.
+    #[one_way]
+    pub(crate) async fn heard(&mut self, peer: String, held: Vector) -> Result<()> {
+        self.keep_letters(|letter| letter.from != peer || letter.seq <= held.get(letter.origin))
+            .await
+    }
+
+    async fn keep_letters(&mut self, waits: impl Fn(&DeadLetter) -> bool) -> Result<()> {
+        if !self.marks.dead_letters.iter().all(&waits) {
             self.marks.update(|marks| marks.dead_letters.retain(waits)).await?;
         }
-        Ok(self.marks.dead_letters.clone())
+        Ok(())
     }
 
     #[reminder]
@@ -114,6 +125,7 @@ impl HwmStore {
             self.replica()?.release(&peer).await?;
             self.marks.update(|marks| marks.peers.remove(&peer)).await?;
         }
+        self.keep_letters(|letter| site.peers.contains(&letter.from)).await?;
         if !enrolled {
             self.ctx.forget("reap").await?;
             return Ok(self.ctx.forget("keepalive").await?);

@@ -80,7 +80,7 @@ impl PeerStatus {
 }
 
 /// A record that a receiver cannot apply. Its origin's later records wait behind it, and it stays
-/// listed until it has been applied or a re-seed has covered it.
+/// listed until it is applied, a re-seed covers it, or its sender loses it or is removed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeadLetter {
     /// The site that sent it.

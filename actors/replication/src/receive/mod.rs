@@ -110,6 +110,8 @@ impl Receiver<'_> {
         // Any heartbeat revives a shipper whose silo has died, sooner than its reminder would.
         let shipper = self.node.grain::<Shipper>((&push.route.tree, &push.route.from));
         let _ = if push.greeting { shipper.peer_is_back() } else { shipper.wake() };
+        let store = self.node.grain::<HwmStore>(&push.route.tree);
+        let _ = store.heard(push.route.from.clone(), push.vector.clone());
         Ok((stats.vector, refusal))
     }
 

@@ -99,12 +99,14 @@ async fn an_early_batch_waits_for_the_one_before_it_but_not_for_long(sim: Sim) -
     Ok(())
 }
 
-/// Counts what arrives, and while `strict` rejects every batch at its first record, and every chunk.
+/// Counts what arrives. While `strict` it rejects each batch's first record, and while `closed`
+/// every chunk.
 #[derive(Clone, Default)]
 struct Customs {
     records: Arc<AtomicUsize>,
     chunks: Arc<AtomicUsize>,
     strict: Arc<AtomicBool>,
+    closed: Arc<AtomicBool>,
 }
 
 struct Inspected(Customs, Arc<dyn Applier>);
@@ -141,7 +143,7 @@ impl Applier for Inspected {
     }
 
     async fn stage(&self, node: &Client, tree: &str, chunks: Vec<Bytes>) -> Result<Staged> {
-        if self.0.strict.load(Relaxed) {
+        if self.0.closed.load(Relaxed) {
             return Err(ReplicationError::Other("contraband".into()));
         }
         self.0.chunks.fetch_add(chunks.len(), Relaxed);
@@ -177,10 +179,11 @@ async fn a_dead_letter_is_listed_and_blocks_convergence_until_it_is_covered(sim:
     let problem = sites.peer("a", "b").await?.problem.unwrap().to_string();
     assert!(problem.contains("`parcel`") && problem.contains("contraband"), "{problem}");
 
+    customs.closed.store(true, Relaxed);
     assert!(sites.seed("b", "a").await.is_err());
     assert!(sites.t("b").stats().await?.vector.is_empty(), "a refused chunk blocks the pin");
 
-    customs.strict.store(false, Relaxed);
+    customs.closed.store(false, Relaxed);
     sites.seed("b", "a").await?;
     assert_eq!(sites.agree().await?.len(), 1);
     assert_eq!(sites.status("b").await?.dead_letters, []);
@@ -202,4 +205,19 @@ async fn a_damaged_batch_is_refused_whole(sim: Sim) -> Outcome {
     assert!(matches!(answer, Err(ReplicationError::Malformed(_))), "{answer:?}");
     assert_eq!(contents(&sites.t("b")).await?, []);
     Ok(())
+}
+
+#[sim::test(seeds = 2)]
+async fn a_dead_letter_goes_when_its_sender_loses_it_or_is_removed(sim: Sim) -> Outcome {
+    let customs = Customs::default();
+    customs.strict.store(true, Relaxed);
+    let sites = pair(&sim).configure(customs.at_b()).start().await?;
+    sites.t("a").put("parcel", "x").await?;
+    sim.advance(MINUTE).await;
+    assert_eq!(sites.status("b").await?.dead_letters.len(), 1);
+    match sim.seed() % 2 {
+        0 => sites.cluster("a").lose_disk().await?,
+        _ => sites.remove("a").await?,
+    }
+    Ok(sites.converge(MINUTE).await?)
 }
