@@ -6,8 +6,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Format, FormatError, Frame, Hlc, KeyRange, Mode, Ops, Origin, Packer, Page, Prepared, Row,
-    TxId, Vector,
+    Base, Format, FormatError, Frame, Hlc, KeyRange, Mode, Ops, Origin, Packer, Page, Prepared,
+    Row, TxId, Vector,
     codec::{Parsed, Put, Reader},
 };
 
@@ -139,7 +139,7 @@ impl Chunk {
                 out.blob(&prepared.ops);
             });
             out.list(&self.pages, |page, out| out.blob(page.bytes()));
-            out.list(&self.tail, Frame::write);
+            Frame::write_all(&self.tail, None, out);
             out.option(self.trailer.as_ref(), |trailer, out| {
                 trailer.vector.write(out);
                 out.fixed(trailer.hlc.0);
@@ -156,7 +156,7 @@ impl Chunk {
             let (export, cursor, next) = (ExportId(reader.fixed()?), blob(reader)?, blob(reader)?);
             let prepared = reader.list(|reader| read_prepared(reader, mode, bytes))?;
             pages = reader.list(blob)?;
-            let tail = reader.list(|reader| Frame::read(reader, mode, bytes))?;
+            let tail = Frame::read_all(reader, mode, &Base::default(), bytes)?;
             let trailer = reader
                 .option(|r| Ok(Trailer { vector: Vector::read(r)?, hlc: Hlc(r.fixed()?) }))?;
             Ok(Self { export, mode, cursor, next, prepared, pages: Vec::new(), tail, trailer })

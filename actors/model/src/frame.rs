@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::{
-    Format, FormatError, Hlc, Mode, Origin, Record, Stamp, Vector,
+    Base, Difference, Format, FormatError, Hlc, Mode, Origin, Record, Stamp, Vector,
     codec::{Parsed, Put, Reader},
 };
 
@@ -77,26 +77,47 @@ impl Frame {
         Self { count, body: self.body.slice(..length), ..self.clone() }
     }
 
-    /// An upper bound on its encoded size.
+    /// About its encoded size. That is no larger in a log whose base its vector shares.
     pub fn size(&self) -> usize {
-        self.body.len() + Self::overhead(self.seen.len())
+        self.body.len() + Self::overhead(self.seen.unshared())
     }
 
-    /// The same for a frame with no records, whose author has seen this many origins.
+    /// The same for a frame with no records, whose vector has this many entries of its own.
     pub fn overhead(origins: usize) -> usize {
         26 * origins + 56
     }
 
-    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+    /// Vectors are written as differences: from the base that the reader is known to have, or else
+    /// from one that is written first.
+    pub(crate) fn write_all(frames: &[Self], known: Option<&Base>, out: &mut Vec<u8>) {
+        let first = frames.first().filter(|_| known.is_none());
+        let given = first.map(|first| Vector::clone(&first.seen)).unwrap_or_default();
+        given.write(out);
+        let base = known.cloned().unwrap_or_else(|| given.into());
+        out.list(frames, |frame, out| frame.write(&base, out));
+    }
+
+    pub(crate) fn read_all(
+        reader: &mut Reader<'_>,
+        mode: Mode,
+        known: &Base,
+        buffer: &Bytes,
+    ) -> Parsed<Vec<Self>> {
+        let given = Base::from(Vector::read(reader)?);
+        let base = if given.is_empty() { known } else { &given };
+        reader.list(|reader| Self::read(reader, mode, base, buffer))
+    }
+
+    fn write(&self, base: &Base, out: &mut Vec<u8>) {
         self.origin.write(out);
-        self.seen.write(out);
+        base.difference(&self.seen).write(out);
         out.fixed(self.hlc.0);
         out.varint(self.count);
         out.blob(&self.body);
     }
 
-    pub(crate) fn read(reader: &mut Reader<'_>, mode: Mode, buffer: &Bytes) -> Parsed<Self> {
-        let (origin, seen) = (Origin::read(reader)?, Vector::read(reader)?);
+    fn read(reader: &mut Reader<'_>, mode: Mode, base: &Base, buffer: &Bytes) -> Parsed<Self> {
+        let (origin, seen) = (Origin::read(reader)?, base.with(Difference::read(reader)?));
         let (hlc, count, body) = (reader.fixed()?, reader.varint()?, reader.blob()?);
         if count == 0 || hlc.max(seen.get(origin)).checked_add(count).is_none() {
             return Err("a frame's numbers are out of range");
@@ -122,19 +143,29 @@ impl Records {
         self.frames.iter().map(|frame| frame.count as usize).sum()
     }
 
-    /// The stored and shipped form.
+    /// The shipped form.
     pub fn encode(&self) -> Bytes {
+        self.encode_over(None)
+    }
+
+    /// The same, but shorter, if the reader is known to have a base.
+    pub fn encode_over(&self, known: Option<&Base>) -> Bytes {
         RECORDS.seal(self.frames.iter().map(Frame::size).sum(), |out| {
             out.push(self.mode as u8);
-            out.list(&self.frames, Frame::write);
+            Frame::write_all(&self.frames, known, out);
         })
     }
 
     /// Checks every record. The frames share `bytes`.
     pub fn decode(bytes: &Bytes) -> Result<Self, FormatError> {
+        Self::decode_over(bytes, &Base::default())
+    }
+
+    /// The inverse of [`encode_over`](Self::encode_over).
+    pub fn decode_over(bytes: &Bytes, known: &Base) -> Result<Self, FormatError> {
         RECORDS.parse(bytes, |reader| {
             let mode = Mode::read(reader)?;
-            Ok(Self { mode, frames: reader.list(|reader| Frame::read(reader, mode, bytes))? })
+            Ok(Self { mode, frames: Frame::read_all(reader, mode, known, bytes)? })
         })
     }
 }

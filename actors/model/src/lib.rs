@@ -28,4 +28,4 @@ pub use range::KeyRange;
 pub use record::{Action, Op, Ops, Record, TxId};
 pub use row::{Patch, Row, Version};
 pub use tally::Tally;
-pub use vector::{Origin, SiteId, Vector};
+pub use vector::{Base, Difference, Origin, SiteId, Vector};

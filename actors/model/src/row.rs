@@ -154,19 +154,35 @@ impl Row {
 /// The net effect of a run of writes on one key, worked out without reading the key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Patch {
-    removes: Option<Arc<Vector>>,
+    removes: Removal,
     adds: Row,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+enum Removal {
+    #[default]
+    Nothing,
+    Covered(Arc<Vector>),
+    Everything,
+}
+
 impl Patch {
-    /// Turns any row that `seen` covers into this one.
-    pub fn replacing(seen: Arc<Vector>, row: Row) -> Self {
-        Self { removes: Some(seen), adds: row }
+    /// Turns any row into this one.
+    pub fn replacing(row: Row) -> Self {
+        Self { removes: Removal::Everything, adds: row }
     }
 
-    /// Whether it leaves just what it adds, which is something, of any row that `stored` covers.
-    pub fn replaces(&self, stored: &Vector) -> bool {
-        !self.adds.is_empty() && self.removes.as_ref().is_some_and(|removes| removes.covers(stored))
+    /// The same patch for rows that `stored` covers, without a vector if it needs none there.
+    pub fn onto(self, stored: &Vector) -> Self {
+        match &self.removes {
+            Removal::Covered(seen) if seen.covers(stored) => Self::replacing(self.adds),
+            _ => self,
+        }
+    }
+
+    /// Whether what it adds is something, and the whole of the row afterwards.
+    pub fn is_whole_row(&self) -> bool {
+        self.removes == Removal::Everything && !self.adds.is_empty()
     }
 
     /// Adds the effect of a later write.
@@ -186,8 +202,10 @@ impl Patch {
 
     /// The effect of these writes and then later ones.
     pub fn then(mut self, mode: Mode, later: Self) -> Self {
-        if let Some(removes) = &later.removes {
-            self.also_remove(removes);
+        match &later.removes {
+            Removal::Nothing => {}
+            Removal::Covered(seen) => self.also_remove(seen),
+            Removal::Everything => return later,
         }
         later.apply(mode, &mut self.adds);
         self
@@ -195,15 +213,18 @@ impl Patch {
 
     fn also_remove(&mut self, seen: &Arc<Vector>) {
         match &mut self.removes {
-            Some(removes) if !seen.covers(removes) => Arc::make_mut(removes).join(seen),
-            removes => *removes = Some(seen.clone()),
+            Removal::Everything => {}
+            Removal::Covered(removes) if !seen.covers(removes) => Arc::make_mut(removes).join(seen),
+            removes => *removes = Removal::Covered(seen.clone()),
         }
     }
 
     /// Changes the row as the writes would have, one by one.
     pub fn apply(self, mode: Mode, row: &mut Row) {
-        if let Some(removes) = &self.removes {
-            row.retain(|version| !version.is_covered_by(removes));
+        match &self.removes {
+            Removal::Nothing => {}
+            Removal::Covered(seen) => row.retain(|version| !version.is_covered_by(seen)),
+            Removal::Everything => return *row = self.adds,
         }
         self.adds.0.into_iter().for_each(|version| row.absorb(mode, version));
     }

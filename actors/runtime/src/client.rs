@@ -41,6 +41,11 @@ impl Client {
         self.node.services.read().get(&TypeId::of::<T>())?.downcast_ref().cloned()
     }
 
+    /// Whether the node has stopped, been killed, or been declared dead.
+    pub fn has_stopped(&self) -> bool {
+        self.node.has_ended()
+    }
+
     /// The default provider's rows, for as long as the node runs.
     pub fn store(&self) -> Store {
         Store::new(self.node.clone(), 0, None)

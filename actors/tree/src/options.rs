@@ -26,8 +26,8 @@ pub struct TreeOptions {
     pub decision_retention: Duration,
     /// Records and exports stamped further ahead of this site's clock are refused.
     pub max_clock_drift: Duration,
-    /// How often the tree reaps deleted and expired keys by itself. Set it only on a tree that is
-    /// not replicated: reaping is safe there without asking other sites.
+    /// How often the tree reaps deleted and expired keys by itself. It does so only while it has no
+    /// peer and no other site's writes, since it would otherwise have to ask those sites.
     pub reap_interval: Option<Duration>,
     /// When the log counts as under pressure.
     pub gate: GateOptions,
@@ -61,7 +61,7 @@ impl TreeOptions {
             transaction_timeout: Duration::from_secs(30),
             decision_retention: Duration::from_secs(60 * 60),
             max_clock_drift: Duration::from_secs(5 * 60),
-            reap_interval: None,
+            reap_interval: Some(Duration::from_secs(10 * 60)),
             gate: GateOptions::default(),
         }
     }

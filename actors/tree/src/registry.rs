@@ -1,9 +1,9 @@
-//! The transaction-registry grain: it decides each transaction once, and remembers the outcome.
+//! The transaction-registry grain: it ends each transaction once, and remembers the outcome.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use grainery::{Context, Grain};
+use grainery::{Context, Grain, storage::Batch};
 use grainery_model::{Millis, TxId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -38,14 +38,34 @@ pub(crate) enum Outcome {
     Abort,
 }
 
+impl From<Outcome> for TxStatus {
+    fn from(outcome: Outcome) -> Self {
+        if outcome == Outcome::Abort { Self::Aborted } else { Self::Committed }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Decision {
     outcome: Outcome,
     made: Millis,
 }
 
-/// Its key is the tree's name. A decision is a row that is written only if absent, so the first
-/// one stands, whichever activation makes it. Whoever finds a decision carries it out.
+impl Shelf {
+    fn decision_key(&self, tx: TxId) -> Bytes {
+        self.key(Kind::Decision, &[tx.began.0, tx.nonce])
+    }
+
+    /// A batch that stores a transaction's outcome, and fails if it has one.
+    pub(crate) fn decision(&self, tx: TxId, outcome: Outcome, made: Millis) -> Batch {
+        let (mut batch, key) = (self.store.batch(), self.decision_key(tx));
+        batch.check(key.clone(), None).put(key, shelf::note(&Decision { outcome, made }));
+        batch
+    }
+}
+
+/// Its key is the tree's name. A decision is stored in the same commit as the record that carries
+/// it out. So there is never a commit that has been decided and is yet to appear, which could
+/// overwrite what was written after its caller had died.
 #[derive(Grain)]
 #[grain(name = "tree.registry", key = String)]
 pub(crate) struct Registry {
@@ -63,29 +83,29 @@ impl Registry {
         let book = self.book();
         self.prune_now_and_then(&book);
         if let Some(decision) = book.read(tx).await? {
-            return book.settle(tx, decision.outcome).await;
+            // A prepare that was delayed may have arrived since.
+            book.wal.settle(tx, None).await?;
+            return Ok(decision.outcome.into());
         }
-        let held = book.wal.prepares_of(tx).await?;
-        if held == 0 && book.has_lapsed(tx.began) {
-            return Ok(TxStatus::Indeterminate);
+        if let Some(outcome) = book.wal.settle(tx, Some(wish)).await? {
+            return Ok(outcome.into());
         }
-        let outcome =
-            if wish == (Outcome::Commit { prepares: held }) { wish } else { Outcome::Abort };
-        let (mut batch, decision) =
-            (book.shelf.store.batch(), Decision { outcome, made: book.now });
-        batch.check(book.key(tx), None).put(book.key(tx), shelf::note(&decision));
-        book.shelf.store.commit(batch).await?;
-        book.settle(tx, outcome).await
+        match book.read(tx).await? {
+            Some(decision) => Ok(decision.outcome.into()),
+            None if book.has_lapsed(tx.began) => Ok(TxStatus::Indeterminate),
+            None => {
+                book.shelf.store.commit(book.shelf.decision(tx, Outcome::Abort, book.now)).await?;
+                Ok(TxStatus::Aborted)
+            }
+        }
     }
 
     #[reentrant]
     pub(crate) async fn status(&self, tx: TxId) -> Result<TxStatus> {
         let book = self.book();
         match book.read(tx).await? {
-            Some(decision) => {
-                let status = book.settle(tx, decision.outcome).await?;
-                Ok(if book.has_lapsed(decision.made) { TxStatus::Indeterminate } else { status })
-            }
+            Some(decision) if book.has_lapsed(decision.made) => Ok(TxStatus::Indeterminate),
+            Some(decision) => Ok(decision.outcome.into()),
             None if tx.began.after(book.options.transaction_timeout) <= book.now => {
                 self.decide(tx, Outcome::Abort).await
             }
@@ -129,32 +149,24 @@ struct Book {
 }
 
 impl Book {
-    fn key(&self, tx: TxId) -> Bytes {
-        self.shelf.key(Kind::Decision, &[tx.began.0, tx.nonce])
-    }
-
     async fn read(&self, tx: TxId) -> Result<Option<Decision>> {
-        Ok(self.shelf.read(&self.key(tx), "a decision").await?.map(|(decision, _)| decision))
+        Ok(self
+            .shelf
+            .read(&self.shelf.decision_key(tx), "a decision")
+            .await?
+            .map(|(decision, _)| decision))
     }
 
     fn has_lapsed(&self, since: Millis) -> bool {
         since.after(self.options.decision_retention) <= self.now
     }
 
-    async fn settle(&self, tx: TxId, outcome: Outcome) -> Result<TxStatus> {
-        self.wal.settle(tx, outcome).await?;
-        Ok(if outcome == Outcome::Abort { TxStatus::Aborted } else { TxStatus::Committed })
-    }
-
-    /// Each decision is carried out before it is dropped, so none lapses while rows wait for it.
     async fn prune(&self) -> Result<()> {
         loop {
             let mut batch = self.shelf.store.batch();
             for (key, row) in self.shelf.first(Kind::Decision, &[], PRUNE_ROWS).await? {
                 let decision: Decision = self.shelf.decode(&row.value, "a decision")?;
                 if self.has_lapsed(decision.made) {
-                    let [began, nonce] = shelf::numbers(&key);
-                    self.settle(TxId { began: Millis(began), nonce }, decision.outcome).await?;
                     batch.delete(key);
                 }
             }

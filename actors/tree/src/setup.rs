@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use grainery::{Client, SiloBuilder};
+use grainery::{Client, Fault, SiloBuilder};
 use grainery_model::{Mode, SiteId};
 
 use crate::{
@@ -101,7 +101,10 @@ impl Trees {
 
     pub(crate) fn of(client: &Client) -> Result<Self> {
         let missing = "this node has no trees; build it with `Trees::install`";
-        client.service().ok_or_else(|| TreeError::Invalid(missing.into()))
+        client.service().ok_or_else(|| match client.has_stopped() {
+            true => TreeError::Unavailable(Fault::Stopped),
+            false => TreeError::Invalid(missing.into()),
+        })
     }
 }
 

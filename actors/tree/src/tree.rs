@@ -294,8 +294,12 @@ impl Tree {
     async fn row(&self, mode: Mode, key: Bytes) -> Result<Row> {
         self.0.require(mode)?;
         limits::check_stored_key(mode, &key)?;
+        // Nearly every read succeeds at once, and then pays nothing for the means to retry.
+        if let Ok(row) = self.0.row(key.clone()).await {
+            return Ok(row);
+        }
         let key = &key;
-        self.0.run(Retry::Afresh, |link| async move { link.row(key.clone()).await }).await
+        Box::pin(self.0.run(Retry::Afresh, |link| async move { link.row(key.clone()).await })).await
     }
 
     async fn each<K: AsRef<[u8]>, V: AsRef<[u8]>>(

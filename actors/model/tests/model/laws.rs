@@ -16,6 +16,21 @@ proptest! {
     }
 
     #[test]
+    fn a_vector_that_shares_a_base_behaves_as_one_that_does_not(numbers: [[Option<u8>; 4]; 3]) {
+        let [base, a, b] = numbers.map(|numbers| -> Vector {
+            let origins = (0..).map(|incarnation| Origin { site: SiteId(0), incarnation });
+            origins.zip(numbers).filter_map(|(origin, seq)| Some((origin, u64::from(seq? % 3)))).collect()
+        });
+        let base = Base::from(base);
+        let highest: Vector = a.iter().chain(b.iter()).collect();
+        for (mut left, right) in [(base.share(&a), base.share(&b)), (base.share(&a), b.clone()), (a.clone(), base.share(&b))] {
+            prop_assert_eq!((&left, left.covers(&right)), (&a, highest == a));
+            left.join(&right);
+            prop_assert_eq!(&left, &highest);
+        }
+    }
+
+    #[test]
     fn merging_states_equals_exchanging_records(History { mode, sites: [a, b, _] } in histories()) {
         let mut pulled = a.clone();
         pulled.pull(mode, &b.log);

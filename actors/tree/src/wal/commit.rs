@@ -7,7 +7,7 @@ use grainery::{
     Error, Fault, Promise,
     storage::{Batch, ETag, StorageError},
 };
-use grainery_model::{Frame, Ledger, Mode, Origin, Records};
+use grainery_model::{Base, Frame, Ledger, Mode, Origin, Records};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
@@ -63,6 +63,7 @@ pub(super) struct Flight {
 struct Sealed {
     group: Group,
     position: u64,
+    base: Base,
     origin: Origin,
     ledger: Ledger,
     weight: usize,
@@ -166,8 +167,12 @@ impl Core {
             self.log.floor.join(&unlogged.collect());
             self.ledger.merge(brought);
         }
-        let saves_state =
-            is_first || group.saves_state || group.switch.is_some() || !trimmed.is_empty();
+        let rebases = self.log.bases.renew(self.sealed + 1, &mut self.ledger.vector);
+        let saves_state = is_first
+            || rebases
+            || group.saves_state
+            || group.switch.is_some()
+            || !trimmed.is_empty();
         let mut state = saves_state.then(|| self.state());
         if let Some((state, switch)) = state.as_mut().zip(group.switch.as_ref()) {
             state.kept.push(mem::replace(&mut state.checkpoint, switch.checkpoint.number));
@@ -178,7 +183,16 @@ impl Core {
         self.gate.pressure.commit_began(Instant::now());
         let (position, origin, ledger, weight) =
             (self.sealed, self.origin, self.ledger.clone(), self.weight);
-        Some(Sealed { group, position, origin, ledger, weight, state, trimmed })
+        Some(Sealed {
+            group,
+            position,
+            base: self.log.bases.at(position),
+            origin,
+            ledger,
+            weight,
+            state,
+            trimmed,
+        })
     }
 
     /// Shows readers a group that is now durable. Returns the view that a checkpoint replaced.
@@ -274,7 +288,7 @@ impl Engine {
             return 0;
         }
         let records = Records { mode, frames: mem::take(&mut sealed.group.frames) };
-        let row = records.encode();
+        let row = records.encode_over(Some(&sealed.base));
         sealed.group.frames = records.frames;
         batch.put(shelf.key(Kind::Log, &[position]), row.clone());
         row.len()

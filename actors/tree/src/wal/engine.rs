@@ -185,16 +185,26 @@ impl Core {
             (Some((head, _)), Some((state, _))) => (head.position, state),
         };
         let missing = || shelf.missing(&format!("checkpoint {}", state.checkpoint));
-        let checkpoint = shelf.checkpoint(state.checkpoint).await?.ok_or_else(missing)?;
+        let checkpoint =
+            shelf.checkpoint(state.checkpoint, &state.bases).await?.ok_or_else(missing)?;
         let (mut kept, mut retired) = (BTreeMap::new(), BTreeMap::new());
         for (numbers, older) in [(state.kept, &mut kept), (state.retired, &mut retired)] {
             for number in numbers {
-                older.extend(shelf.checkpoint(number).await?.map(|found| (number, found)));
+                older.extend(
+                    shelf.checkpoint(number, &state.bases).await?.map(|found| (number, found)),
+                );
             }
         }
-        let mut log = Log::new(state.start, &checkpoint.marks, state.floor, options.wal_max_bytes);
+        let mut log = Log::new(
+            state.start,
+            &checkpoint.marks,
+            state.floor,
+            state.bases.clone(),
+            options.wal_max_bytes,
+        );
         let note = |row: LogRow, ledger: &Ledger| log.push(row.frames, row.bytes, &ledger.vector);
-        let (changes, ledger) = shelf.replay(options.mode, &checkpoint, position, note).await?;
+        let (changes, ledger) =
+            shelf.replay(options.mode, &state.bases, &checkpoint, position, note).await?;
         Ok(Self {
             client: ctx.client(),
             share: Share::new(ctx.service()?, changes.weight),
@@ -233,6 +243,7 @@ impl Core {
             settings: self.settings.clone(),
             start: self.log.start.clone(),
             floor: self.log.floor.clone(),
+            bases: self.log.bases.clone(),
             checkpoint: self.view.checkpoint.number,
             kept: self.kept.keys().copied().collect(),
             retired: self.retired.keys().copied().collect(),

@@ -5,20 +5,76 @@
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use grainery_model::{Frame, Vector};
+use grainery_model::{Base, Frame, Vector};
 use serde::{Deserialize, Serialize};
 
 const LONGEST_SEGMENT: u64 = 256 << 10;
 const MOST_SEGMENT_ROWS: u64 = 256;
+const MOST_UNSHARED_ORIGINS: usize = 16;
 const CACHED_BYTES: usize = 4 << 20;
 
 /// The log up to and including a row.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Mark {
+pub(super) struct Mark<V = Vector> {
     pub position: u64,
     /// The size of all rows so far, trimmed ones included.
     pub bytes: u64,
-    pub vector: Vector,
+    pub vector: V,
+}
+
+/// Stores marks with their vectors as differences from the last.
+pub(super) mod compactly {
+    use grainery_model::{Base, Difference};
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Mark;
+
+    pub fn serialize<S: Serializer>(marks: &[Mark], out: S) -> Result<S::Ok, S::Error> {
+        let base = Base::from(marks.last().map(|last| last.vector.clone()).unwrap_or_default());
+        let shorten = |&Mark { position, bytes, ref vector }: &Mark| Mark {
+            position,
+            bytes,
+            vector: base.difference(vector),
+        };
+        (&base, Vec::from_iter(marks.iter().map(shorten))).serialize(out)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Vec<Mark>, D::Error> {
+        let (base, marks) = <(Base, Vec<Mark<Difference>>)>::deserialize(input)?;
+        let restore =
+            |Mark { position, bytes, vector }| Mark { position, bytes, vector: base.with(vector) };
+        Ok(marks.into_iter().map(restore).collect())
+    }
+}
+
+/// What the rows' vectors are stored as differences from, each with the first position that uses it.
+/// Each restart adds an origin, and this keeps the old ones out of every row.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Bases(Vec<(u64, Base)>);
+
+impl Bases {
+    pub fn at(&self, position: u64) -> Base {
+        let earlier = &self.0[..self.0.partition_point(|(first, _)| *first <= position)];
+        earlier.last().map(|(_, base)| base.clone()).unwrap_or_default()
+    }
+
+    pub fn latest(&self) -> Base {
+        self.at(u64::MAX)
+    }
+
+    /// Makes the vector the base from `position` on, if it has strayed far from the last.
+    pub fn renew(&mut self, position: u64, vector: &mut Vector) -> bool {
+        let has_strayed = vector.unshared() > MOST_UNSHARED_ORIGINS;
+        if has_strayed {
+            self.0.push((position, Base::from(vector.clone())));
+            *vector = self.latest().into();
+        }
+        has_strayed
+    }
+
+    fn forget_before(&mut self, position: u64) {
+        self.0.drain(..self.0.partition_point(|(first, _)| *first <= position).saturating_sub(1));
+    }
 }
 
 pub(super) enum Segment<'a> {
@@ -35,6 +91,7 @@ pub(super) struct Log {
     pub end: Mark,
     /// What it cannot supply: all before its start, and what handoffs have brought.
     pub floor: Vector,
+    pub bases: Bases,
     segment_bytes: u64,
     /// The frames after the last mark.
     open: Vec<Frame>,
@@ -44,12 +101,21 @@ pub(super) struct Log {
 
 impl Log {
     /// A log that ends at the last of the marks.
-    pub fn new(start: Mark, marks: &[Mark], floor: Vector, max_bytes: u64) -> Self {
+    pub fn new(start: Mark, marks: &[Mark], floor: Vector, bases: Bases, max_bytes: u64) -> Self {
         let marks: VecDeque<_> =
             marks.iter().filter(|mark| mark.position > start.position).cloned().collect();
         let end = marks.back().unwrap_or(&start).clone();
         let segment_bytes = LONGEST_SEGMENT.min(max_bytes / 8);
-        Self { start, marks, end, floor, segment_bytes, open: Vec::new(), cache: VecDeque::new() }
+        Self {
+            start,
+            marks,
+            end,
+            floor,
+            bases,
+            segment_bytes,
+            open: Vec::new(),
+            cache: VecDeque::new(),
+        }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -121,6 +187,7 @@ impl Log {
         if let Some(mark) = self.marks.pop_front() {
             self.floor.join(&mark.vector);
             self.cache.retain(|held| held.0 > mark.position);
+            self.bases.forget_before(mark.position + 1);
             self.start = mark;
         }
     }

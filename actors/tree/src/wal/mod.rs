@@ -170,14 +170,25 @@ impl Wal {
         })
     }
 
+    /// Ends a transaction that has prepares here, and stores its outcome in the same commit. With no
+    /// wish, it has an outcome already and they are only dropped.
     #[reentrant]
-    pub(crate) fn prepares_of(&self, tx: TxId) -> Result<u64> {
-        Ok(self.engine()?.core.lock().durable.prepares_of(tx))
-    }
-
-    #[reentrant]
-    pub(crate) fn settle(&self, tx: TxId, outcome: Outcome) -> Deferred<(), TreeError> {
-        self.defer(|engine| Ok(engine.write(COUNT_BYTES, move |core| core.settle(tx, outcome))))
+    pub(crate) fn settle(
+        &self,
+        tx: TxId,
+        wish: Option<Outcome>,
+    ) -> Deferred<Option<Outcome>, TreeError> {
+        self.defer(|engine| {
+            let shelf = engine.shelf.clone();
+            Ok(engine.write(COUNT_BYTES, move |core| {
+                let outcome = core.settle(tx, wish.unwrap_or(Outcome::Abort))?;
+                core.group.extra.extend(
+                    wish.and(outcome)
+                        .map(|outcome| shelf.decision(tx, outcome, core.client.now().into())),
+                );
+                Ok(outcome)
+            }))
+        })
     }
 
     /// Aborts the overdue transactions of sites that are not members.
@@ -292,8 +303,7 @@ impl Wal {
     pub(crate) fn set_bootstrapping(&self, on: bool) -> Deferred<(), TreeError> {
         self.defer(|engine| {
             Ok(engine.amend(|core| {
-                let site = core.by_name()?.origin.site;
-                let is_new = core.ledger.vector.iter().all(|(origin, _)| origin.site == site);
+                let is_new = core.by_name()?.has_only_own_writes();
                 if core.settings.bootstrapping != on && (is_new || !on) {
                     (core.settings.bootstrapping, core.group.saves_state) = (on, true);
                 }

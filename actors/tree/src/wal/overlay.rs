@@ -115,10 +115,8 @@ impl Checkpoint {
         let mut order: Vec<_> = (0..rows.len()).collect();
         order.sort_by_key(|at| &rows[*at].0);
         order.dedup_by_key(|at| &rows[*at].0);
-        let seen = Arc::new(self.ledger.vector.clone());
         let taken = order.into_iter().map(|at| std::mem::take(&mut rows[at]));
-        let rows: Overlaid =
-            taken.map(|(key, row)| (key, Patch::replacing(seen.clone(), row))).collect();
+        let rows: Overlaid = taken.map(|(key, row)| (key, Patch::replacing(row))).collect();
         let mut cache = cache.lock();
         cache.truncate(CACHED_STACKS - 1);
         cache.push_front((stack.range.start.clone(), rows.clone()));

@@ -2,7 +2,10 @@
 
 use grainery_model::KeyRange;
 
-use super::{overlay::Stack, view::View};
+use super::{
+    overlay::Stack,
+    view::{View, packed_size},
+};
 
 const LEAVES_PER_SECTION: usize = 32;
 /// Bounds what a reader of one section has to look through.
@@ -66,9 +69,9 @@ fn price(view: &View, section: &Section<'_>, leaf_bytes: usize) -> Price {
     let mut leaves = checkpoint.pages.overlapping(&section.range).peekable();
     let (mut rewritten, mut gained, mut must_fold) = (0, 0, false);
     for (key, patch) in changes.range(&section.range, view.position) {
-        gained += super::view::packed_size(key, &patch) as u64;
+        gained += packed_size(key, &patch) as u64;
         // An overlay holds whole rows, so a change that builds on the stored row cannot go there.
-        must_fold |= !patch.replaces(&checkpoint.ledger.vector);
+        must_fold |= !patch.onto(&checkpoint.ledger.vector).is_whole_row();
         let passed = std::iter::from_fn(|| leaves.next_if(|leaf| leaf.first <= *key));
         rewritten += passed.last().map_or(0, |touched| touched.bytes);
     }

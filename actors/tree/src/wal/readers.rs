@@ -83,9 +83,12 @@ impl Engine {
             });
             found.ok_or(TreeError::SnapshotExpired)
         };
-        let checkpoint = checkpoint_of(&self.core.lock())?;
-        let replayed =
-            self.shelf.replay(self.options.mode, &checkpoint, snapshot.position, |_, _| {}).await;
+        let (checkpoint, bases) =
+            self.with(|core| Result::<_>::Ok((checkpoint_of(core)?, core.log.bases.clone())))?;
+        let replayed = self
+            .shelf
+            .replay(self.options.mode, &bases, &checkpoint, snapshot.position, |_, _| {})
+            .await;
         self.with(|core| {
             checkpoint_of(core)?;
             let (changes, ledger) = replayed?;

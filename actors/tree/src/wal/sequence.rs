@@ -24,7 +24,7 @@ impl Core {
 
     /// An upper bound on what a frame adds to the log besides its records.
     pub fn frame_overhead(&self) -> usize {
-        Frame::overhead(self.ledger.vector.len() + 1)
+        Frame::overhead(self.ledger.vector.unshared() + 1)
     }
 
     /// Lends `admit` the ledger, and what to do with each operation that takes effect.
@@ -162,20 +162,21 @@ impl Core {
         Ok(reaped)
     }
 
-    /// Ends a transaction, unless that has been done.
-    pub fn settle(&mut self, tx: TxId, outcome: Outcome) -> Result<()> {
-        match (self.ledger.prepares_of(tx), outcome) {
-            (0, _) => {}
+    /// Ends a transaction, unless that has been done. It commits only if all its prepares are here.
+    pub fn settle(&mut self, tx: TxId, wish: Outcome) -> Result<Option<Outcome>> {
+        let (record, outcome) = match (self.ledger.prepares_of(tx), wish) {
+            (0, _) => return Ok(None),
             // The handoff may bring an abort, and the log after it has to replay either way.
             (_, Outcome::Commit { .. }) if self.installing.is_some() => {
                 return Err(TreeError::Busy);
             }
             (held, Outcome::Commit { prepares }) if held == prepares => {
-                self.append(single(Record::Commit(tx, prepares)));
+                (Record::Commit(tx, held), wish)
             }
-            _ => self.append(single(Record::Abort(tx))),
-        }
-        Ok(())
+            _ => (Record::Abort(tx), Outcome::Abort),
+        };
+        self.append(single(record));
+        Ok(Some(outcome))
     }
 
     /// The transactions that have been open too long, each with the site that began it.
@@ -191,7 +192,7 @@ impl Core {
     pub fn abort_strangers(&mut self, members: &[SiteId]) -> Result<()> {
         let is_stranger = |site| site != self.origin.site && !members.contains(&site);
         let orphans: Vec<_> = self.overdue().filter(|(_, site)| is_stranger(*site)).collect();
-        orphans.into_iter().try_for_each(|(tx, _)| self.settle(tx, Outcome::Abort))
+        orphans.into_iter().try_for_each(|(tx, _)| self.settle(tx, Outcome::Abort).map(drop))
     }
 
     pub fn fresh_origin(&self) -> Origin {
@@ -221,6 +222,8 @@ impl Core {
         for frame in frames {
             let is_own = frame.origin == self.origin;
             self.guard_origin(if is_own { frame.last_seq() } else { frame.seen.get(self.origin) });
+            let frame =
+                &Frame { seen: self.log.bases.latest().share(&frame.seen).into(), ..frame.clone() };
             let admission = self.enter(|ledger, effect| ledger.admit(frame, now, drift, effect));
             duplicates += admission.duplicates;
             if let Some(new) = admission.applied {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     changes::Changes,
-    log::Mark,
+    log::{Bases, Mark},
     overlay::{Stack, StackCache},
     pins::{Lease, SavedPin},
 };
@@ -44,6 +44,7 @@ pub(super) struct State {
     pub settings: Settings,
     pub start: Mark,
     pub floor: Vector,
+    pub bases: Bases,
     pub checkpoint: u64,
     /// Older checkpoints that readers may still use.
     pub kept: Vec<u64>,
@@ -59,6 +60,7 @@ pub(super) struct Checkpoint {
     pub number: u64,
     pub end: Mark,
     /// The log's marks up to there, which saves reading it at activation.
+    #[serde(with = "super::log::compactly")]
     pub marks: Vec<Mark>,
     pub ledger: Ledger,
     pub pages: PageList,
@@ -88,18 +90,31 @@ impl Shelf {
         }
     }
 
-    pub(super) async fn checkpoint(&self, number: u64) -> Result<Option<Arc<Checkpoint>>> {
+    pub(super) async fn checkpoint(
+        &self,
+        number: u64,
+        bases: &Bases,
+    ) -> Result<Option<Arc<Checkpoint>>> {
         if number == 0 {
             return Ok(Some(Arc::default()));
         }
         let rows = self.all(Kind::Checkpoint, &[number]).await?;
         let parts: Vec<&[u8]> = rows.iter().map(|(_, row)| &row.value[..]).collect();
         let decode = || self.decode(&parts.concat(), &format!("checkpoint {number}"));
-        (!parts.is_empty()).then(decode).transpose()
+        let mut found: Option<Checkpoint> = (!parts.is_empty()).then(decode).transpose()?;
+        if let Some(Checkpoint { ledger, .. }) = &mut found {
+            ledger.vector = bases.latest().share(&ledger.vector);
+        }
+        Ok(found.map(Arc::new))
     }
 
     /// The rows at these positions, every one of which must be there.
-    pub(super) async fn log_rows(&self, mode: Mode, positions: Range<u64>) -> Result<Vec<LogRow>> {
+    pub(super) async fn log_rows(
+        &self,
+        mode: Mode,
+        bases: &Bases,
+        positions: Range<u64>,
+    ) -> Result<Vec<LogRow>> {
         let (from, to) =
             (self.key(Kind::Log, &[positions.start]), self.key(Kind::Log, &[positions.end]));
         let limit = positions.end.saturating_sub(positions.start) as usize;
@@ -108,7 +123,8 @@ impl Shelf {
             let what = || format!("log row {position}");
             let row = found.next().filter(|(key, _)| shelf::numbers(key) == [position]);
             let (_, row) = row.ok_or_else(|| self.missing(&what()))?;
-            let records = Records::decode(&row.value).map_err(|error| self.name(error, &what()))?;
+            let records = Records::decode_over(&row.value, &bases.at(position))
+                .map_err(|error| self.name(error, &what()))?;
             match records.mode == mode {
                 true => Ok(LogRow { position, bytes: row.value.len(), frames: records.frames }),
                 false => Err(self.damaged(&what(), "it is of another merge mode")),
@@ -121,13 +137,17 @@ impl Shelf {
     pub(super) async fn replay(
         &self,
         mode: Mode,
+        bases: &Bases,
         checkpoint: &Checkpoint,
         last: u64,
         mut each: impl FnMut(LogRow, &Ledger),
     ) -> Result<(Changes, Ledger)> {
         let (mut changes, mut ledger) = (Changes::new(mode), checkpoint.ledger.clone());
+        ledger.vector = bases.latest().share(&ledger.vector);
         for first in (checkpoint.end.position + 1..=last).step_by(ROWS_PER_READ as usize) {
-            for row in self.log_rows(mode, first..(first + ROWS_PER_READ).min(last + 1)).await? {
+            for row in
+                self.log_rows(mode, bases, first..(first + ROWS_PER_READ).min(last + 1)).await?
+            {
                 for frame in &row.frames {
                     let is_next = ledger.vector.get(frame.origin) == frame.seen.get(frame.origin);
                     let applied = ledger

@@ -50,7 +50,7 @@ impl Tail {
             else {
                 continue;
             };
-            let room = self.bytes_left.saturating_sub(Frame::overhead(new.seen.len()));
+            let room = self.bytes_left.saturating_sub(Frame::overhead(new.seen.unshared()));
             let mut part = new.first(self.records_left, room);
             if part.count == 0 && self.frames.is_empty() {
                 part = new.first(1, usize::MAX);
@@ -106,7 +106,8 @@ impl Engine {
     /// Fills the tail with durable records.
     pub async fn read(&self, tail: &mut Tail) -> Result<()> {
         while let Some(positions) = self.read_held(tail) {
-            match self.shelf.log_rows(self.options.mode, positions.clone()).await {
+            let bases = self.core.lock().log.bases.clone();
+            match self.shelf.log_rows(self.options.mode, &bases, positions.clone()).await {
                 Ok(rows) => {
                     let frames: Arc<[Frame]> =
                         rows.into_iter().flat_map(|row| row.frames).collect();

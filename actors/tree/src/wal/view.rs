@@ -12,6 +12,7 @@ use crate::{Result, TreeError, pages::PageRef, shelf::Shelf, snapshot::Piece};
 
 /// What a version takes in a page besides its key and value.
 const VERSION_BYTES: usize = 16;
+const LARGE_ROW_BYTES: u64 = 32 << 10;
 
 #[derive(Clone)]
 pub(super) struct View {
@@ -44,7 +45,8 @@ impl View {
 
     pub fn locate(&self, key: Bytes) -> Located {
         let stored = self.locate_stored(&key);
-        Located { patch: self.changes.read().get(key, self.position), ..stored }
+        let patch = self.changes.read().get(key, self.position);
+        Located { patch: patch.map(|patch| patch.onto(&self.checkpoint.ledger.vector)), ..stored }
     }
 
     /// Before this moment none of its rows is deleted or expired.
@@ -81,7 +83,14 @@ impl View {
     ) -> Piece {
         let (pages, changes) = (&self.checkpoint.pages, self.changes.read());
         let index = pages.route(&rest.start);
-        let leaf = pages.range(index).intersect(rest);
+        let mut leaf = pages.range(index).intersect(rest);
+        // A large value is left alone when keys are added after it.
+        let is_one_large_row = |page: &&PageRef| page.rows == 1 && page.bytes >= LARGE_ROW_BYTES;
+        if let Some(page) =
+            pages.get(index).filter(is_one_large_row).filter(|page| leaf.contains(&page.last))
+        {
+            leaf.end = KeyRange::single(&page.last).end;
+        }
         let older = overlaid[overlaid.partition_point(|(key, _)| *key < leaf.start)..].iter();
         let mut older = older.take_while(|(key, _)| leaf.ends_after(key)).peekable();
         let mut newer = changes.range(&leaf, self.position).peekable();
@@ -100,7 +109,7 @@ impl View {
                 break;
             }
             bytes += packed_size(&key, &patch);
-            patches.push((key, patch));
+            patches.push((key, patch.onto(&self.checkpoint.ledger.vector)));
         }
         let range = KeyRange { start: leaf.start.clone(), end };
         let page = pages.get(index).filter(|page| page.overlaps(&range));

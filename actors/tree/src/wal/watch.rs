@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use super::{
     chores::Chore,
     engine::{Core, Engine},
+    stored::Settings,
 };
 use crate::{
     Replica,
@@ -38,6 +39,15 @@ impl Core {
             (false, _) if is_calm => Some(Chore::FoldOverlays),
             _ => None,
         }
+    }
+
+    fn stands_alone(&self) -> bool {
+        let Settings { aliased, bootstrapping, holds } = &self.settings;
+        !aliased && !bootstrapping && holds.is_empty() && self.has_only_own_writes()
+    }
+
+    pub fn has_only_own_writes(&self) -> bool {
+        self.ledger.vector.iter().all(|(origin, _)| origin.site == self.origin.site)
     }
 
     fn is_worth_folding(&self) -> bool {
@@ -88,7 +98,7 @@ impl Engine {
         loop {
             sleep(interval).await;
             let has_dead_rows =
-                self.with(|core| !core.settings.aliased && core.view.dead_from() <= core.now());
+                self.with(|core| core.stands_alone() && core.view.dead_from() <= core.now());
             let reap = async {
                 Replica::open(&self.ctx.client(), &self.shelf.tree)?.reap(Vec::new()).await
             };

@@ -65,20 +65,30 @@ async fn a_transaction_whose_caller_is_gone_is_aborted(sim: Sim) -> Outcome {
 }
 
 #[sim::test(seeds = 4)]
-async fn a_decided_transaction_commits_though_its_caller_and_registry_die(sim: Sim) -> Outcome {
+async fn a_commit_that_dies_is_seen_at_once_or_never(sim: Sim) -> Outcome {
     let (cluster, tree) = site(&sim, small(Mode::Lww)).await?;
     let mut transaction = tree.begin();
     transaction.prepare(puts(0..40, "x")).await?;
-    let hold = cluster.hold(&grain("tree.registry"), Point::AfterWrite);
+    let (id, is_stored) = (transaction.id(), sim.seed().is_multiple_of(2));
+    let hold = cluster.hold(&wal(), if is_stored { Point::AfterWrite } else { Point::BeforeWrite });
     tokio::select! {
         biased;
-        silo = hold.reached() => cluster.kill(silo),
-        _ = transaction.commit() => panic!("the registry is held"),
+        _ = hold.reached() => cluster.power_cut(),
+        _ = transaction.commit() => panic!("the log is held"),
     }
     drop(hold);
-    tree.stats().await?;
-    sim.advance(2 * MINUTE).await;
-    assert_eq!(contents(&tree).await?, loaded(0..40, "x"));
+    cluster.restart_all().await?;
+    let kept = if is_stored { 40 } else { 1 };
+    tree.put(key(0), "later").await?;
+    for _ in 0..2 {
+        assert_eq!(contents(&tree).await?, [loaded(0..1, "later"), loaded(1..kept, "x")].concat());
+        sim.advance(2 * MINUTE).await;
+    }
+    let expected = if is_stored { TxStatus::Committed } else { TxStatus::Aborted };
+    assert_eq!(
+        (tree.transaction_status(id).await?, tree.stats().await?.transactions),
+        (expected, 0)
+    );
     Ok(())
 }
 

@@ -132,3 +132,16 @@ async fn a_newer_format_is_refused_as_such(sim: Sim) -> Outcome {
     assert!(refusal.contains("format version 2") && refusal.contains("upgrade"), "{refusal}");
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_re_seed_from_a_site_that_has_every_write_replaces_a_damaged_page(sim: Sim) -> Outcome {
+    let (cluster, tree) = site(&sim, small(Mode::Lww)).await?;
+    let (_other, source) = other_site(&sim, TreeOptions::default()).await?;
+    load(&source, 0..50, "x").await?;
+    push(&source, &tree).await?;
+    tree.checkpoint().await?;
+    spoil(&sim, &cluster, page_of(&cluster, &key(20)).await?).await?;
+    seed(&source, &tree, Vec::new()).await?;
+    assert_eq!(contents(&tree).await?, loaded(0..50, "x"));
+    Ok(())
+}

@@ -192,3 +192,18 @@ async fn the_registry_remembers_outcomes_until_they_lapse(sim: Sim) -> Outcome {
     assert_eq!(contents(&tree).await?, ["kept="]);
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_large_value_is_not_rewritten_for_its_neighbours(sim: Sim) -> Outcome {
+    let (cluster, tree) = other_site(&sim, TreeOptions::default()).await?;
+    tree.put("a", vec![1; 100_000]).await?;
+    tree.checkpoint().await?;
+    let page = stored(&cluster, PAGES).await?.remove(0);
+    tree.put("a\0", "next").await?;
+    tree.checkpoint().await?;
+    assert!(stored(&cluster, PAGES).await?.contains(&page));
+    tree.put("a", "small").await?;
+    tree.checkpoint().await?;
+    assert_eq!(contents(&tree).await?, ["a=small", "a\0=next"]);
+    Ok(())
+}

@@ -158,3 +158,33 @@ async fn rows_put_back_under_a_running_silo_end_its_origin(sim: Sim) -> Outcome 
     assert_ne!(tree.get_versioned("k").await?.unwrap().origin, origin);
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_write_costs_the_log_no_more_after_hundreds_of_origins(sim: Sim) -> Outcome {
+    let (cluster, tree) = other_site(&sim, TreeOptions::default()).await?;
+    let (_other, peer) = start(&sim, 1, Trees::new("c")).await?;
+    tree.replica().retain("c", Vector::default()).await?;
+    peer.put(key(0), "concurrent").await?;
+    for n in 0..300 {
+        tree.put(key(n % 100), n.to_string()).await?;
+        tree.replica().renew_origin().await?;
+        if n % 100 == 50 {
+            tree.checkpoint().await?;
+            cluster.restart_all().await?;
+        }
+    }
+    let sizes = stored(&cluster, LOG).await?.into_iter().map(|(_, row)| row.len());
+    assert_eq!(tree.stats().await?.vector.len(), 300);
+    assert!(sizes.max() < Some(400));
+
+    push(&peer, &tree).await?;
+    cluster.restart_all().await?;
+    push(&tree, &peer).await?;
+    assert_eq!(
+        contents(&peer).await?,
+        Vec::from_iter((200..300).map(|n| format!("{}={n}", key(n % 100))))
+    );
+    let digest = async |tree: &Tree| tree.replica().digests(KeyRange::all(), 1).await;
+    assert_eq!(digest(&tree).await?, digest(&peer).await?);
+    Ok(())
+}

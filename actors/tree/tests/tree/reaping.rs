@@ -27,6 +27,7 @@ async fn a_tombstone_stays_until_every_site_has_it_and_this_one_has_theirs(sim: 
         async || tree.replica().reap(vec![(SiteId::of("b"), peer.stats().await?.vector)]).await;
     tree.replica().retain("b", Vector::default()).await?;
     tree.delete("k").await?;
+    sim.advance(11 * MINUTE).await;
     assert_eq!(reap().await?, 0);
     peer.put("other", "").await?;
     push(&tree, &peer).await?;

@@ -94,3 +94,15 @@ async fn what_is_over_a_limit_is_refused_before_anything_is_written(sim: Sim) ->
     assert!(copy.get(&long[1..]).await?.unwrap() == large[1..], "the largest write replicates");
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_node_that_has_stopped_says_so(sim: Sim) -> Outcome {
+    let (cluster, _) = site(&sim, TreeOptions::default()).await?;
+    let (silo, node) = (cluster.silos()[0], cluster.on(cluster.silos()[0]));
+    cluster.stop(silo).await;
+    assert_eq!(
+        Tree::open(&node, "t").err(),
+        Some(TreeError::Unavailable(grainery::Fault::Stopped))
+    );
+    Ok(())
+}
