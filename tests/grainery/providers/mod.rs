@@ -2,9 +2,11 @@
 
 mod conformance;
 mod disk;
+mod faults;
 mod network;
 mod postgres;
 mod processes;
 mod sled;
+mod soak;
 pub mod support;
 mod tcp;

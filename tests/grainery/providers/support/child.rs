@@ -62,8 +62,17 @@ impl Child {
         self.lines.recv().await
     }
 
+    /// The next of the lines that have already come.
+    pub fn has_said(&mut self) -> Option<String> {
+        self.lines.try_recv().ok()
+    }
+
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn signal(&self, name: &str) {
-        run(Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.process.id())]));
+        run(Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.id())]));
     }
 
     pub fn kill(&mut self) {

@@ -2,9 +2,15 @@ pub mod certificates;
 pub mod child;
 pub mod database;
 pub mod disk;
+pub mod load;
+pub mod plan;
 pub mod site;
 
-use std::{env, net::TcpListener, process::Command};
+use std::{
+    env,
+    net::{SocketAddr, TcpListener},
+    process::Command,
+};
 
 use bytes::Bytes;
 use grainery::storage::{Batch, ETag, Storage, StorageError};
@@ -27,6 +33,11 @@ pub fn rounds(default: u64) -> u64 {
 
 pub fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// Not on 127.0.0.1, where an outgoing connection could take the port while its server is down.
+pub fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.2:0").unwrap().local_addr().unwrap()
 }
 
 pub fn filler(seed: u64, len: usize) -> Bytes {

@@ -1,84 +1,47 @@
-//! A cluster of child processes on a database of its own.
+//! Sites made of child processes.
 
-use std::{process, sync::Arc, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-use grainery::{
-    Silo, SiloBuilder,
-    postgres::Postgres,
-    tcp::{Security, Tcp, Tls},
-    transport::NodeId,
-};
-use serde::{Deserialize, Serialize};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    time::{Instant, sleep},
-};
+use futures::future::join_all;
+use grainery::{Silo, grpc::Connection, transport::NodeId};
+use tokio::time::{Instant, sleep};
 
 use super::{
-    SECRET,
     certificates::Authority,
-    child::{self, Child},
+    child::Child,
     database::Database,
+    plan::{Home, Plan, TOKEN},
 };
-
-#[derive(Serialize, Deserialize)]
-pub struct Plan {
-    pub name: String,
-    url: String,
-    authority: String,
-    identity: (String, String),
-}
-
-impl Plan {
-    /// A silo's builder, or with `listen` off, a client's.
-    pub async fn builder(&self, listen: bool) -> SiloBuilder {
-        let (certificate, key) = &self.identity;
-        let tls = Tls::trusting(self.authority.as_bytes()).unwrap();
-        let tls = tls.identity(certificate.as_bytes(), key.as_bytes()).unwrap();
-        let tcp = Tcp::new(SECRET, Security::Tls(tls));
-        let tcp = if listen { tcp.listen("127.0.0.1:0".parse().unwrap()) } else { tcp };
-        let storage = Postgres::connect(&self.url, &self.name).await.unwrap();
-        Silo::builder().storage(Arc::new(storage)).transport(Arc::new(tcp))
-    }
-}
-
-/// In a child, runs a silo and exits when it ends.
-pub async fn serve_if_child(install: impl AsyncFnOnce(SiloBuilder, &Plan) -> SiloBuilder) {
-    let Some(plan) = child::part() else { return };
-    tracing_subscriber::fmt()
-        .with_env_filter(tracing_subscriber::EnvFilter::from_default_env())
-        .with_writer(std::io::stderr)
-        .init();
-    let plan: Plan = serde_json::from_str(&plan).unwrap();
-    let mut terminate = signal(SignalKind::terminate()).unwrap();
-    let silo = install(plan.builder(true).await, &plan).await.start().await.unwrap();
-    child::say(silo.id());
-    tokio::select! {
-        biased;
-        _ = terminate.recv() => silo.stop().await,
-        _ = silo.ended() => {}
-    }
-    child::say(format_args!("{:?}", silo.ended().await));
-    process::exit(0);
-}
 
 pub struct Site {
     silos: Vec<(Child, String)>,
-    plan: Plan,
-    pub database: Database,
+    pub plan: Plan,
+    pub home: Home,
 }
 
 impl Site {
-    pub async fn start(name: &str, silos: usize) -> Self {
-        let (database, authority) = (Database::start(), Authority::new());
-        let (url, identity) = (database.url(), authority.issue("127.0.0.1"));
-        let plan = Plan { name: name.into(), url, authority: authority.pem(), identity };
-        let silos = futures::future::join_all((0..silos).map(|_| launch(&plan))).await;
-        Self { silos, plan, database }
+    /// One process on sled.
+    pub async fn on_disk(plan: Plan, directory: PathBuf) -> Self {
+        Self::start(plan, Home::Directory(directory), 1).await
     }
 
-    pub async fn client(&self, install: impl FnOnce(SiloBuilder) -> SiloBuilder) -> Silo {
-        install(self.plan.builder(false).await).connect().await.unwrap()
+    /// Three processes, and a client in this one that answers at the site's address.
+    pub async fn on_postgres(plan: Plan, database: &Database) -> (Self, Silo) {
+        let authority = Authority::new();
+        let (url, identity) = (database.url(), authority.issue("127.0.0.1"));
+        let home = Home::Cluster { url, authority: authority.pem(), identity };
+        let site = Self::start(plan, home, 3).await;
+        let client = site.plan.builder(&site.home, false).await.connect().await.unwrap();
+        site.plan.serve(&client).await;
+        (site, client)
+    }
+
+    async fn start(plan: Plan, home: Home, silos: usize) -> Self {
+        Self { silos: join_all((0..silos).map(|_| launch(&plan, &home))).await, plan, home }
+    }
+
+    pub async fn connect(&self) -> Connection {
+        Connection::open(&format!("http://{}", self.plan.address), TOKEN, None).await.unwrap()
     }
 
     pub fn silo_at(&self, node: &NodeId) -> usize {
@@ -95,12 +58,13 @@ impl Site {
     }
 
     pub async fn restart(&mut self, index: usize) {
-        self.silos[index] = launch(&self.plan).await;
+        self.silo(index).kill();
+        self.silos[index] = launch(&self.plan, &self.home).await;
     }
 }
 
-async fn launch(plan: &Plan) -> (Child, String) {
-    let mut child = Child::start(&serde_json::to_string(plan).unwrap());
+async fn launch(plan: &Plan, home: &Home) -> (Child, String) {
+    let mut child = Child::start(&serde_json::to_string(&(plan, home)).unwrap());
     let address = child.heard().await.expect("the silo did not start");
     (child, address)
 }
@@ -108,9 +72,12 @@ async fn launch(plan: &Plan) -> (Child, String) {
 /// Says how long it took.
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) -> Duration {
     let started = Instant::now();
-    while !holds().await {
-        assert!(started.elapsed() < Duration::from_secs(90), "gave up waiting for {what}");
-        sleep(Duration::from_millis(10)).await;
-    }
+    let wait = async {
+        while !holds().await {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(120), wait).await;
+    waited.unwrap_or_else(|_| panic!("gave up waiting for {what}"));
     started.elapsed()
 }
