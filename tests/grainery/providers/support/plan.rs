@@ -96,11 +96,15 @@ impl Plan {
         }
     }
 
-    /// Answers clients and the peer at the site's address.
-    pub async fn serve(&self, node: &Client) {
+    /// Answers clients and the peer at the site's address. Returns what drains the server.
+    pub async fn serve(&self, node: &Client) -> impl AsyncFnOnce() + use<> {
         let services = Services::new(node, secrets()).unwrap().allow_plaintext(true);
         let server = services.serve(TcpListener::bind(self.address).await.unwrap(), None).unwrap();
-        node.spawn(async { server.await.unwrap() });
+        let server = tokio::spawn(server);
+        async move || {
+            services.drain();
+            server.await.unwrap().unwrap();
+        }
     }
 
     fn replication(&self) -> Replication {
@@ -146,16 +150,22 @@ pub async fn serve_if_child() {
     let (plan, home): (Plan, Home) = serde_json::from_str(&part).unwrap();
     let mut terminate = signal(SignalKind::terminate()).unwrap();
     let silo = plan.builder(&home, true).await.start().await.unwrap();
-    if matches!(home, Home::Directory(_)) {
-        plan.serve(&silo).await;
-    }
+    let drain = match home {
+        Home::Directory(_) => Some(plan.serve(&silo).await),
+        Home::Cluster { .. } => None,
+    };
     child::say(silo.id());
     if plan.narrate {
         silo.spawn(narrate(silo.client()));
     }
     tokio::select! {
         biased;
-        _ = terminate.recv() => silo.stop().await,
+        _ = terminate.recv() => {
+            if let Some(drain) = drain {
+                drain().await;
+            }
+            silo.stop().await;
+        }
         _ = silo.ended() => {}
     }
     child::say(format_args!("{:?}", silo.ended().await));

@@ -32,7 +32,7 @@ impl Site {
         let home = Home::Cluster { url, authority: authority.pem(), identity };
         let site = Self::start(plan, home, 3).await;
         let client = site.plan.builder(&site.home, false).await.connect().await.unwrap();
-        site.plan.serve(&client).await;
+        _ = site.plan.serve(&client).await;
         (site, client)
     }
 
