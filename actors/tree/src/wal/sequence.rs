@@ -128,9 +128,12 @@ impl Core {
             };
             let op = Op { key, action: Action::Count(tally.encode()), expires };
             packed.push(shape, &op);
-            let mut patch = Patch::default();
-            patch.record(Mode::PnCounter, op, &stamp);
-            patch.apply(Mode::PnCounter, row);
+            // What is only prepared must not be cleared: other increments may come before it.
+            if !matches!(shape, Shape::Prepare(_)) {
+                let mut patch = Patch::default();
+                patch.record(Mode::PnCounter, op, &stamp);
+                patch.apply(Mode::PnCounter, row);
+            }
         }
         self.accept(Mode::PnCounter, shape, packed.into_records(shape)).map(|()| value)
     }
