@@ -26,7 +26,7 @@ async fn commit(tree: &Tree, writes: impl IntoIterator<Item = Write>) -> Outcome
     Ok(transaction.commit().await?)
 }
 
-#[sim::test(seeds = 3)]
+#[sim::test(seeds = 6)]
 async fn a_key_deleted_and_trimmed_from_the_log_is_gone_after_a_reseed(sim: Sim) -> Outcome {
     let mode = MODES[sim.seed() as usize % 3];
     let (sites, tap) = staged(two(&sim, forgetful(mode))).await?;
@@ -37,6 +37,10 @@ async fn a_key_deleted_and_trimmed_from_the_log_is_gone_after_a_reseed(sim: Sim)
     outrun_log(&a).await?;
     b.write([insert(mode, "unsent")]).await?;
     assert_eq!(keys_of(&b).await?, ["doomed", "unsent"]);
+    if sim.seed() % 2 == 1 {
+        // Then the write that must survive is in the receiver's rows alone.
+        outrun_log(&b).await?;
+    }
 
     sites.seed("b", "a").await?;
     assert_eq!(keys_of(&b).await?, ["unsent"]);

@@ -257,3 +257,16 @@ async fn a_resolver_gives_an_enrolled_tree_its_mode(sim: Sim) -> Outcome {
     assert_eq!(sites.status("b").await?.stats.mode, Mode::Lww);
     Ok(())
 }
+
+#[sim::test(seeds = 2)]
+async fn a_commit_outlasts_a_reseed_from_a_site_that_aborted_it(sim: Sim) -> Outcome {
+    let (sites, tap, transaction) = prepared_everywhere(&sim).await?;
+    transaction.commit().await?;
+    tap.carry("a", "c").await;
+    sites.cluster("a").lose_disk().await?;
+    tap.isolate("c");
+    sim.advance(2 * MINUTE).await;
+    sites.seed("c", "b").await?;
+    assert_eq!(keys_of(&sites.t("c")).await?, ["x", "y"]);
+    Ok(())
+}

@@ -334,3 +334,30 @@ async fn an_early_write_does_not_open_a_new_site_nor_close_its_source(sim: Sim) 
     assert_eq!(keys_of(&b).await?.len(), 201);
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_handoff_needs_only_the_log_of_the_receiver_to_keep_its_unsent_writes(
+    sim: Sim,
+) -> Outcome {
+    let (sites, _) = unshipped(pair(&sim)).await?;
+    let (a, b) = (sites.t("a"), sites.t("b"));
+    load(&a, 0..500).await?;
+    sites.seed("b", "a").await?;
+    load(&a, 0..500).await?;
+    b.put(key(250), "unsent").await?;
+
+    // The receiver's own pages are not even read, so damage to them is cured too.
+    let store = sites.cluster("b").client().store();
+    let mut batch = store.batch();
+    for (page, _) in store.scan(b"tree/page/", b"tree/page0", 1000).await? {
+        batch.put(page, "rot");
+    }
+    store.commit(batch).await?;
+    sites.cluster("b").deactivate_all().await;
+    assert!(contents(&b).await.is_err());
+
+    sites.seed("b", "a").await?;
+    assert_eq!(contents(&b).await?.len(), 500);
+    assert_eq!(text(&b, &key(250)).await?.unwrap(), "unsent");
+    Ok(())
+}

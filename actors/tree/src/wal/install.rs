@@ -5,31 +5,22 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use grainery_model::{
-    Export, ExportId, Frame, KeyRange, Ledger, Millis, Mode, Ops, Prepared, Record, Row, Stamp,
-    Tally, Version,
-};
+use grainery_model::{Export, ExportId, KeyRange, Ledger, Millis, Mode, Row, Tally, Version};
 
 use super::{
-    changes::Changes,
     engine::Engine,
     fold::Cut,
+    replay::Replay,
     stored::Checkpoint,
-    tail::Tail,
     view::View,
     zip::{Builder, Side, pairs, zip},
 };
 use crate::{
     Change, Result, TreeError,
-    link::Retry,
-    pages::PageRef,
+    pages::{self, PageRef},
     staging::{Phase, Slot},
 };
-
-/// A repair that is further behind than this starts again from a newer export.
-const MOST_REPLAYED_BYTES: usize = 64 << 20;
 
 impl Engine {
     pub async fn install(&self, slot: Slot, id: ExportId) -> Result<()> {
@@ -87,7 +78,20 @@ impl Engine {
         Ok(())
     }
 
+    /// Replays what the source had not seen onto its rows, which costs only the pages that this
+    /// touches. If the log cannot supply that, both trees are read and merged.
     async fn hand_off(&self, cut: &Cut, staged: &View) -> Result<(Vec<PageRef>, Option<Ledger>)> {
+        let (pages, ledger) = (&staged.checkpoint, &staged.checkpoint.ledger);
+        let pages = match self.replay_between(ledger, &cut.ledger).await? {
+            Some(Replay { changes, is_exact: true }) => {
+                self.rebuild(&View::new(pages.clone(), changes, 0), KeyRange::all()).await?
+            }
+            _ => self.merge(cut, staged).await?,
+        };
+        Ok((pages, Some(ledger.clone())))
+    }
+
+    async fn merge(&self, cut: &Cut, staged: &View) -> Result<Vec<PageRef>> {
         let (my_vector, ledger) = (&cut.ledger.vector, &staged.checkpoint.ledger);
         if ledger.vector.covers(my_vector) {
             return Ok((staged.checkpoint.pages.to_vec(), Some(ledger.clone())));
@@ -118,7 +122,7 @@ impl Engine {
             }
             builder.spill().await?;
         }
-        Ok((builder.finish().await?, Some(ledger.clone())))
+        builder.finish().await
     }
 
     /// Within the ranges, the export's rows and this site's log since their cut are the truth.
@@ -128,8 +132,8 @@ impl Engine {
         staged: &Arc<Checkpoint>,
         export: &Export,
     ) -> Result<(Vec<PageRef>, Option<Ledger>)> {
-        let truth =
-            View::new(staged.clone(), self.changes_between(&staged.ledger, &cut.ledger).await?, 0);
+        let replay = self.replay_between(&staged.ledger, &cut.ledger).await?;
+        let truth = View::new(staged.clone(), replay.ok_or(TreeError::ExportGone)?.changes, 0);
         let (mut pages, mut rest) = (Vec::new(), Some(KeyRange::all()));
         for range in export.stored_ranges() {
             let Some(KeyRange { start, .. }) = rest else { break };
@@ -137,17 +141,7 @@ impl Engine {
                 self.fold(&cut.view, KeyRange { start, end: Some(range.start.clone()) }).await?,
             );
             rest = KeyRange::all().after(&range);
-            let (mut side, mut builder) = (Side::new(&self.shelf, &truth), Builder::new(self));
-            let mut pieces = truth.pieces(&self.shelf, range, self.options.leaf_bytes).boxed();
-            while let Some(piece) = pieces.try_next().await? {
-                let range = piece.range.clone();
-                side.rows(piece, &range)
-                    .await?
-                    .iter()
-                    .for_each(|(key, row)| builder.packer.push(key, row));
-                builder.spill().await?;
-            }
-            pages.extend(builder.finish().await?);
+            pages.extend(self.rebuild(&truth, range).await?);
         }
         if let Some(rest) = rest {
             pages.extend(self.fold(&cut.view, rest).await?);
@@ -155,27 +149,20 @@ impl Engine {
         Ok((pages, None))
     }
 
-    async fn changes_between(&self, from: &Ledger, to: &Ledger) -> Result<Changes> {
-        let (mut changes, mut ledger) = (Changes::new(self.options.mode), from.clone());
-        while !ledger.vector.covers(&to.vector) {
-            let read = || async {
-                let mut tail = Tail::new(ledger.vector.clone(), None, usize::MAX, usize::MAX);
-                self.read(&mut tail).await.map(|()| tail)
-            };
-            let tail = Retry::Faults.run(read).await?;
-            if tail.frames.is_empty()
-                || changes.weight > self.options.checkpoint_bytes.max(MOST_REPLAYED_BYTES)
-            {
-                return Err(TreeError::ExportGone);
+    /// The pages that hold a range of staged rows and the changes to them.
+    async fn rebuild(&self, view: &View, range: KeyRange) -> Result<Vec<PageRef>> {
+        let (mut side, mut builder) = (Side::new(&self.shelf, view), Builder::new(self));
+        let (mode, leaf_bytes) = (self.options.mode, self.options.leaf_bytes);
+        let mut pieces = view.pieces(&self.shelf, range, leaf_bytes).boxed();
+        while let Some(piece) = pieces.try_next().await? {
+            if let Some(page) = view.page(&piece.range.start).filter(|_| piece.is_plain) {
+                builder.adopt(page.clone()).await?;
+            } else {
+                let (rows, range) = side.read(piece).await?;
+                builder.add(pages::pack(mode, rows, range.end.as_deref(), leaf_bytes)).await?;
             }
-            for frame in
-                tail.frames.iter().filter(|frame| frame.last_seq() <= to.vector.get(frame.origin))
-            {
-                replay_loosely(&mut ledger, frame, &mut changes);
-            }
-            ledger.vector = tail.through;
         }
-        Ok(changes)
+        builder.finish().await
     }
 
     /// The backup's live rows become one write by a new origin, which has seen all that is here.
@@ -235,24 +222,5 @@ impl Engine {
             self.report(&changes.collect::<Vec<_>>());
         }
         Ok(())
-    }
-}
-
-/// An export of ranges has only the prepares that touch them, so a commit takes whichever there are.
-fn replay_loosely(ledger: &mut Ledger, frame: &Frame, changes: &mut Changes) {
-    for (record, stamp) in frame.records() {
-        let Stamp { origin, seq, hlc, .. } = stamp;
-        let mut run = |ops: &Bytes| {
-            Ops(ops).iter().for_each(|op| changes.record(0, op.share(ops), &stamp, |_, _| false));
-        };
-        let ops = frame.body.slice_ref(record.ops().0);
-        match record {
-            Record::Write(_) => run(&ops),
-            Record::Prepare(tx, _) => ledger.hold(Prepared { tx, origin, seq, hlc, ops }),
-            Record::Commit(tx, _) => {
-                ledger.prepared.remove(&tx).iter().flatten().for_each(|held| run(&held.ops))
-            }
-            Record::Abort(tx) => drop(ledger.prepared.remove(&tx)),
-        }
     }
 }

@@ -19,6 +19,7 @@ mod pins;
 mod plan;
 mod pressure;
 mod readers;
+mod replay;
 mod sequence;
 mod share;
 mod stored;

@@ -5,7 +5,7 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use grainery_model::{KeyRange, Packer, Page, Row};
+use grainery_model::{KeyRange, Packer, Page, Row, Rows};
 
 use super::{engine::Engine, view::View};
 use crate::{
@@ -33,6 +33,11 @@ impl<'a> Side<'a> {
 
     /// The piece's rows, up to `end`.
     pub async fn rows(&mut self, piece: Piece, end: &KeyRange) -> Result<Vec<(Bytes, Row)>> {
+        Ok(self.read(piece).await?.0.take_while(|(key, _)| end.ends_after(key)).collect())
+    }
+
+    /// The piece's rows and any after them in its page, with its range.
+    pub async fn read(&mut self, piece: Piece) -> Result<(Rows, KeyRange)> {
         piece.check()?;
         let mut page = None;
         if let Some(id) = piece.page {
@@ -43,8 +48,7 @@ impl<'a> Side<'a> {
         }
         tokio::task::consume_budget().await;
         let mode = self.view.changes.read().mode;
-        let (rows, _) = piece.into_rows(mode, page);
-        Ok(rows.take_while(|(key, _)| end.ends_after(key)).collect())
+        Ok(piece.into_rows(mode, page))
     }
 }
 
@@ -95,7 +99,13 @@ impl<'a> Builder<'a> {
 
     /// Stores the pages that are full, once there are enough for a commit.
     pub async fn spill(&mut self) -> Result<()> {
-        self.unwritten.extend(self.packer.take_full());
+        let full = self.packer.take_full();
+        self.add(full).await
+    }
+
+    /// Stores pages, once there are enough for a commit.
+    pub async fn add(&mut self, pages: Vec<Page>) -> Result<()> {
+        self.unwritten.extend(pages);
         match self.unwritten.iter().map(|page| page.bytes().len()).sum::<usize>()
             >= BYTES_PER_COMMIT
         {
@@ -106,18 +116,16 @@ impl<'a> Builder<'a> {
 
     /// Lists a page that is stored already.
     pub async fn adopt(&mut self, page: PageRef) -> Result<()> {
-        self.end_page().await?;
         self.pages.push(page);
-        Ok(())
+        let before = self.packer.finish();
+        self.add(before).await
     }
 
     pub async fn finish(mut self) -> Result<Vec<PageRef>> {
-        self.end_page().await.map(|()| self.pages)
-    }
-
-    async fn end_page(&mut self) -> Result<()> {
         self.unwritten.extend(self.packer.finish());
-        self.write().await
+        self.write().await?;
+        self.pages.sort_by(|a, b| a.first.cmp(&b.first));
+        Ok(self.pages)
     }
 
     async fn write(&mut self) -> Result<()> {
