@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use grainery_runtime::{Client, Metrics};
+use grainery_runtime::{Client, Fault, Metrics};
 use grainery_tree::{Mode, Trees, model::Vector};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -113,7 +113,10 @@ impl Site {
     }
 
     pub(crate) fn of(node: &Client) -> Result<Arc<Self>> {
-        node.service().ok_or(ReplicationError::NotSetUp)
+        node.service().ok_or_else(|| match node.has_stopped() {
+            true => Fault::Stopped.into(),
+            false => ReplicationError::NotSetUp,
+        })
     }
 }
 

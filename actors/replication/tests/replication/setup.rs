@@ -56,6 +56,7 @@ async fn sites_in_one_process_replicate_while_both_run(sim: Sim) -> Outcome {
     sim.advance(MINUTE).await;
     let down = ReplicationError::Unavailable("site `b` is not running".into());
     assert_eq!(problem(&a).await?, Some(down));
+    assert!(Replicator::new(&b).is_err_and(|error| error.is_transient()));
     Ok(())
 }
 

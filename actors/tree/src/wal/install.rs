@@ -93,9 +93,6 @@ impl Engine {
 
     async fn merge(&self, cut: &Cut, staged: &View) -> Result<Vec<PageRef>> {
         let (my_vector, ledger) = (&cut.ledger.vector, &staged.checkpoint.ledger);
-        if ledger.vector.covers(my_vector) {
-            return Ok((staged.checkpoint.pages.to_vec(), Some(ledger.clone())));
-        }
         let (mut mine, mut theirs) =
             (Side::new(&self.shelf, &cut.view), Side::new(&self.shelf, staged));
         let (mut builder, are_strangers) =
