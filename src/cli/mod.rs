@@ -9,6 +9,7 @@ mod input;
 mod output;
 mod records;
 mod serve;
+mod sim;
 
 use std::{
     io::{self, Write},
@@ -45,6 +46,8 @@ enum Command {
     Serve(serve::Serve),
     #[command(flatten)]
     Request(client::Request),
+    /// Run replicated trees through seeded faults, and check every guarantee
+    Sim(sim::Sim),
     /// Print a script that completes these commands in a shell
     ///
     /// For bash, add this to ~/.bashrc: source <(grainery completions bash)
@@ -94,6 +97,7 @@ impl Cli {
             Command::Init(init) => init.run(),
             Command::Serve(serve) => block_on(serve.run()),
             Command::Request(request) => block_on(request.run(self.target)),
+            Command::Sim(sim) => sim.run(),
             Command::Completions { shell } => completions(shell),
         }
     }
