@@ -1,15 +1,15 @@
 //! After the faults have ended, being stuck is a fault too.
 
-use std::time::Duration;
+use std::{cell::RefCell, time::Duration};
 
 use futures::future::try_join_all;
 use grainery_sim::Dice;
-use grainery_tree::KeyRange;
+use grainery_tree::{KeyRange, TreeError};
 use tokio::time::{Instant, sleep};
 
 use crate::{
     check::{Verdict, ensure, limits},
-    evidence::{Intent, Place},
+    evidence::Place,
     workload::{LONGEST_TTL, Workload},
     world::World,
 };
@@ -27,12 +27,12 @@ pub(crate) async fn demand_health(
     converge(world).await?;
     read_everything(world).await?;
     let writes = world.places().map(|place| {
-        let door = world.door(place);
-        let (cell, verb) =
-            (dice.pick(&door.plan().cells).clone(), workload.filling(door.tree.mode(), dice));
-        async move {
-            door.write(Intent { cell, verb, ttl: None }).await.map_err(|error| fails(place, error))
-        }
+        let dice = RefCell::new(dice.fork());
+        available(place, async move || {
+            let door = world.door(place);
+            let intent = workload.filling(&door, &mut dice.borrow_mut());
+            door.write(intent).await
+        })
     });
     try_join_all(writes).await?;
     converge(world).await?;
@@ -45,22 +45,23 @@ pub(crate) async fn demand_health(
     }
     dice.pick(&world.clusters).deactivate_all().await;
     read_everything(world).await?;
-    for site in world.sites().skip(1) {
-        let place = Place { site, tree: 0 };
-        world.door(place).verify(0).await.map_err(|error| fails(place, error))?;
+    for place in world.places().filter(|place| place.site > 0) {
+        available(place, async || world.door(place).verify(0).await).await?;
     }
     Ok(())
 }
 
 async fn read_everything(world: &World) -> Verdict {
-    let scans = world.places().map(async |place| {
-        world
-            .door(place)
-            .scan(KeyRange::all(), Duration::ZERO)
-            .await
-            .map_err(|error| fails(place, error))
-    });
-    try_join_all(scans).await.map(drop)
+    let scan = async |place| world.door(place).scan(KeyRange::all(), Duration::ZERO).await;
+    try_join_all(world.places().map(|place| available(place, async move || scan(place).await)))
+        .await
+        .map(drop)
+}
+
+/// A call that a fault has swallowed can hold others up until it times out, so this retries.
+async fn available(place: Place, call: impl AsyncFn() -> Result<(), TreeError>) -> Verdict {
+    let says = |error| format!("{place:?} says \"{error}\"");
+    eventually("availability", async || call().await.map_err(says)).await
 }
 
 async fn converge(world: &World) -> Verdict {
@@ -98,8 +99,4 @@ async fn eventually(property: &str, holds: impl AsyncFn() -> Verdict) -> Verdict
         pause += pause / 2;
     }
     Ok(())
-}
-
-fn fails(place: Place, error: impl std::fmt::Display) -> String {
-    format!("[availability] without faults, {place:?} says \"{error}\"")
 }

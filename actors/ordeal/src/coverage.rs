@@ -35,6 +35,7 @@ paths! {
     FlowHint: "an ack asks its sender to slow down",
     Reap: "a dead key is reaped",
     LeavesMerged: "small leaves merge",
+    Overlay: "a checkpoint leaves overlays on the leaves",
     TransactionTimedOut: "a commit comes after its transaction's abort",
     UnknownWriteMade: "a write of unknown fate was made",
     RecordsLostWithDisk: "a disk is lost or rewound with records on it",

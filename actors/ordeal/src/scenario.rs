@@ -16,6 +16,10 @@ pub(crate) const SITE_NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const AWKWARD_KEYS: [&[u8]; 6] = [b"", b"\0", b"k", b"k\0", b"k\0\x01", b"\xff\xff"];
 const MEMBERS: [&[u8]; 3] = [b"x", b"", b"\0y"];
 
+/// A wide tree has leaves enough for a checkpoint to leave some of them under overlays.
+const WIDE_KEYS: usize = 80;
+const WIDE_LEAF_BYTES: usize = 70;
+
 #[derive(Debug)]
 pub(crate) struct Scenario {
     /// How many silos each site has.
@@ -64,13 +68,23 @@ impl Scenario {
 }
 
 impl TreePlan {
+    pub fn is_wide(&self) -> bool {
+        self.options.leaf_bytes == WIDE_LEAF_BYTES
+    }
+
     fn new(number: usize, dice: &mut Dice) -> Self {
         let mode = *dice.pick(&[Mode::Lww, Mode::Lww, Mode::OrSet, Mode::PnCounter]);
         let is_replicated = number == 0 || dice.chance(0.5);
         let mut options = tree_options(mode, dice);
         options.reap_interval = (!is_replicated).then(|| millis(dice, &[1_000, 4_000]));
 
-        let plain = (0..*dice.pick(&[1, 2, 4, 8, 20])).map(|n| Bytes::from(format!("k{n}")));
+        let mut keys = *dice.pick(&[1, 2, 4, 8, 20]);
+        if number == 0 && dice.chance(0.02) {
+            (keys, options.leaf_bytes, options.checkpoint_bytes) =
+                (WIDE_KEYS, WIDE_LEAF_BYTES, 1_000);
+            options.gate = GateOptions::default();
+        }
+        let plain = (0..keys).map(|n| Bytes::from(format!("k{n}")));
         let awkward = AWKWARD_KEYS.into_iter().map(Bytes::from_static);
         let members =
             if mode == Mode::OrSet { &MEMBERS[..dice.range(1..=3)] } else { &MEMBERS[1..2] };

@@ -76,8 +76,15 @@ pub(crate) async fn audit(world: &World, place: Place) -> Verdict {
     let keeps_the_dead = stats.mode == Mode::PnCounter && door.plan().is_replicated;
     ensure!(keeps_the_dead || stats.rows == live, "{place:?} has {live} live rows, and {stats:?}");
 
+    if disk.has_half_a_restore(place.tree).await {
+        return Ok(());
+    }
     let pages = disk.page_sizes(place.tree).await.len();
-    ensure!(pages == stats.leaves, "{place:?} stores {pages} pages for {} leaves", stats.leaves);
+    ensure!(
+        pages == stats.leaves + stats.overlays,
+        "{place:?} stores {pages} pages for {} leaves",
+        stats.leaves
+    );
     for (kind, most) in
         [(Kind::Log, 0), (Kind::Checkpoint, 1), (Kind::StagedPages, 0), (Kind::StagedTail, 0)]
     {

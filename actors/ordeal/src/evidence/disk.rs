@@ -10,7 +10,7 @@ use bytes::Bytes;
 use grainery_runtime::storage::{Batch, MEMBERSHIP_KEY, Memory, Row, Storage, StorageError};
 use grainery_tree::{
     Staged,
-    model::{Format, Ledger, Records},
+    model::{Base, Format, Ledger, Records},
 };
 use parking_lot::Mutex;
 use serde::{
@@ -23,6 +23,7 @@ use super::{Evidence, Fact, Place};
 use crate::scenario::{SITE_NAMES, Scenario};
 
 const ROWS: &[u8] = b"tree/rows/";
+const RESTORE_SLOT: [u8; 8] = 1_u64.to_be_bytes();
 const NOTE: Format = Format { name: "a row", magic: *b"GN", version: 1 };
 
 /// A delicate moment, at which clients and faults like to strike.
@@ -69,6 +70,7 @@ pub(crate) struct Image {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
 pub(crate) enum Kind {
+    State = b'm',
     Log = b'l',
     Checkpoint = b'c',
     Unlisted = b'u',
@@ -85,12 +87,6 @@ struct Stored {
     rest: Bytes,
     value: Bytes,
 }
-
-#[derive(Deserialize)]
-struct CheckpointRow(IgnoredAny, IgnoredAny, IgnoredAny, Ledger, IgnoredAny);
-
-#[derive(Deserialize)]
-struct StagingRow(Staged, StagingPhase, IgnoredAny, IgnoredAny);
 
 #[derive(Deserialize, PartialEq)]
 enum StagingPhase {
@@ -149,10 +145,13 @@ impl Platter {
 
     /// The sizes of a tree's rows of one kind.
     pub async fn sizes(&self, tree: usize, kind: Kind) -> Vec<usize> {
-        self.sizes_under(
-            [ROWS, self.scenario.trees[tree].name.as_bytes(), &[0, kind as u8]].concat(),
-        )
-        .await
+        self.sizes_under(self.prefix(tree, kind)).await
+    }
+
+    /// Whether a restore whose caller died has left its rows, which stay until the next restore.
+    pub async fn has_half_a_restore(&self, tree: usize) -> bool {
+        let listings = [self.prefix(tree, Kind::StagedPages), RESTORE_SLOT.to_vec()].concat();
+        !self.sizes_under(listings).await.is_empty()
     }
 
     /// The sizes of a tree's pages.
@@ -182,8 +181,9 @@ impl Platter {
     /// The records of a commit were accepted before any merge in it took effect.
     async fn witness(&self, commit: &[Stored]) {
         let all = |kind: Kind| commit.iter().filter(move |row| row.kind == kind as u8);
-        for Stored { tree, value, .. } in all(Kind::Log) {
-            let frames = Records::decode(value).expect("a row of the log can be decoded").frames;
+        for Stored { tree, rest, value, .. } in all(Kind::Log) {
+            let records = Records::decode_over(value, &self.base(*tree, rest).await);
+            let frames = records.expect("a row of the log can be decoded").frames;
             let (row_bytes, log_bytes) =
                 (value.len(), self.sizes(*tree, Kind::Log).await.iter().sum());
             self.evidence.saw(self.place(*tree), Fact::Logged { frames, row_bytes, log_bytes });
@@ -205,17 +205,29 @@ impl Platter {
             .for_each(|(_, cue)| self.give(cue));
     }
 
+    /// What the vectors in the log's row at this position are written as differences from.
+    async fn base(&self, tree: usize, position: &[u8]) -> Base {
+        let state = self.read(&self.prefix(tree, Kind::State)).await.ok().flatten();
+        let bases: Vec<(u64, Base)> = field(&state.expect("a log has a state").value, 3);
+        let base = bases.into_iter().rfind(|(first, _)| first.to_be_bytes()[..] <= *position);
+        base.map(|(_, base)| base).unwrap_or_default()
+    }
+
+    fn prefix(&self, tree: usize, kind: Kind) -> Vec<u8> {
+        [ROWS, self.scenario.trees[tree].name.as_bytes(), &[0, kind as u8]].concat()
+    }
+
     fn witness_staging(&self, row: &Stored, checkpoint: Option<&Stored>) {
-        let StagingRow(Staged { export, rows, complete, .. }, phase, ..) = decode(row);
+        let Staged { export, rows, complete, .. } = field(&row.value, 0);
         let (place, cut) = (self.place(row.tree), (&export.vector).into());
-        let is_restore = row.rest.last() == Some(&1);
-        match (phase, checkpoint) {
+        let is_restore = *row.rest == RESTORE_SLOT;
+        match (field(&row.value, 1), checkpoint) {
             (StagingPhase::Filling, _) => {
                 self.evidence.saw(place, Fact::Staged { export: export.id, rows });
                 self.give(if complete { Cue::Drained } else { Cue::Staged });
             }
             (StagingPhase::Installed, Some(checkpoint)) if is_restore => {
-                let CheckpointRow(_, _, _, Ledger { vector, hlc, .. }, _) = decode(checkpoint);
+                let Ledger { vector, hlc, .. } = field(&checkpoint.value, 3);
                 self.evidence
                     .saw(place, Fact::Restored { backup: cut, marks: (&vector).into(), hlc });
             }
@@ -232,9 +244,12 @@ impl Platter {
     }
 }
 
-fn decode<T: DeserializeOwned>(row: &Stored) -> T {
-    let note = NOTE.open(&row.value).expect("a tree's row is sealed");
-    rmp_serde::from_slice(note).expect("a tree's row has its documented fields")
+/// One field of a row that holds a short MessagePack array.
+fn field<T: DeserializeOwned>(row: &[u8], index: usize) -> T {
+    let fields = &NOTE.open(row).expect("a tree's row is sealed")[1..];
+    let mut fields = rmp_serde::Deserializer::from_read_ref(fields);
+    let skipped = (0..index).try_for_each(|_| IgnoredAny::deserialize(&mut fields).map(drop));
+    skipped.and_then(|()| T::deserialize(&mut fields)).expect("it has its documented fields")
 }
 
 #[async_trait]

@@ -82,7 +82,11 @@ impl<'a> Workload<'a> {
         if expiring == 0.0 && dice.chance(0.4) {
             menu.extend([Operation::Restore; 2]);
         }
-        Ok(Self { world, menu, has_aliases, erasing, expiring, serial: Cell::new(0) })
+        let workload = Self { world, menu, has_aliases, erasing, expiring, serial: Cell::new(0) };
+        if world.scenario.trees[0].is_wide() {
+            workload.load(&world.door(Place { site: 0, tree: 0 }), dice).await?;
+        }
+        Ok(workload)
     }
 
     /// Runs two clients on each site.

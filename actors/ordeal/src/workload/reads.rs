@@ -81,7 +81,9 @@ impl Door<'_> {
         let found: Vec<_> = copy.scan(KeyRange::all()).map_ok(finding).try_collect().await?;
         if disk.rewinds() == rewinds {
             self.world.evidence.reached(Path::BackupRead);
-            self.file_read(began, self.plan().cells.clone(), found);
+            // The restore drops what has expired by the clock of whichever silo runs it.
+            let (asked, skew) = (self.plan().cells.clone(), self.world.scenario.faults.skew());
+            self.file(began, Fact::Read { asked, found, skew });
         }
         Ok(())
     }

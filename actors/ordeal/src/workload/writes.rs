@@ -9,7 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::Workload;
 use crate::{
     coverage::Path,
-    evidence::{Fact, Fate, Intent, Moment, Verb},
+    evidence::{Cell, Fact, Fate, Intent, Moment, Verb},
     world::Door,
 };
 
@@ -23,16 +23,34 @@ impl Workload<'_> {
     }
 
     pub(super) fn intent(&self, door: &Door<'_>, dice: &mut Dice) -> Intent {
-        let cell = dice.pick(&door.plan().cells).clone();
+        let intent = self.filling(door, dice);
         if dice.chance(self.erasing) {
-            return Intent { cell, verb: Verb::erasing(door.tree.mode()), ttl: None };
+            return Intent { verb: Verb::erasing(door.tree.mode()), ..intent };
         }
-        let ttl = dice.chance(self.expiring).then(|| LONGEST_TTL.mul_f64(dice.range(0.01..1.0)));
-        Intent { cell, verb: self.filling(door.tree.mode(), dice), ttl }
+        let ttl = dice
+            .chance(self.expiring)
+            .then(|| LONGEST_TTL.mul_f64(dice.range(0.0..1.0_f64).powi(2)));
+        Intent { ttl, ..intent }
     }
 
-    /// A verb that leaves something in its cell.
-    pub(crate) fn filling(&self, mode: Mode, dice: &mut Dice) -> Verb {
+    /// A write that leaves something in some cell.
+    pub(crate) fn filling(&self, door: &Door<'_>, dice: &mut Dice) -> Intent {
+        let cell = dice.pick(&door.plan().cells).clone();
+        Intent { cell, verb: self.verb(door.tree.mode(), dice), ttl: None }
+    }
+
+    /// Fills a wide tree's cells and folds them into leaves, so that later writes are scattered.
+    pub(super) async fn load(&self, door: &Door<'_>, dice: &mut Dice) -> Result<()> {
+        let intent = |cell: &Cell| Intent {
+            cell: cell.clone(),
+            verb: self.verb(door.tree.mode(), dice),
+            ttl: None,
+        };
+        door.batch(door.plan().cells.iter().map(intent).collect()).await?;
+        door.tree.checkpoint().await
+    }
+
+    fn verb(&self, mode: Mode, dice: &mut Dice) -> Verb {
         let serial = self.next_serial();
         match mode {
             Mode::Lww => {

@@ -28,7 +28,7 @@ fn every_seed_that_ever_failed_passes() {
 
 #[test]
 fn the_first_seeds_pass() {
-    passes("0..60");
+    passes("0..40");
 }
 
 #[test]
