@@ -33,6 +33,17 @@ impl AdminService {
         Ok(local_status(tree, &stats))
     }
 
+    /// One tree that cannot be read must not hide the others.
+    async fn status_or_failure(&self, tree: String) -> proto::TreeStatus {
+        self.status_of(tree.clone()).await.unwrap_or_else(|failure| proto::TreeStatus {
+            mode: self.0.tree(&tree).map(|tree| tree.mode().to_string()).unwrap_or_default(),
+            replicated: self.0.replicates(&tree),
+            error: Some(failure.message().into()),
+            tree,
+            ..Default::default()
+        })
+    }
+
     /// A misspelt name would otherwise pass for an empty tree.
     async fn require_known(&self, tree: &str) -> Result<(), Status> {
         if self.0.replicates(tree) || self.all_trees().await?.contains(tree) {
@@ -47,15 +58,21 @@ impl Admin for AdminService {
     type BackupStream = Items<proto::BackupPart>;
 
     async fn status(&self, request: Request<proto::StatusRequest>) -> Reply<proto::SiteStatus> {
-        let names = match request.into_inner().tree {
-            tree if tree.is_empty() => self.all_trees().await?,
-            tree => self.require_known(&tree).await.map(|()| [tree].into())?,
+        let trees = match request.into_inner().tree {
+            tree if tree.is_empty() => {
+                let each =
+                    stream::iter(self.all_trees().await?).map(|tree| self.status_or_failure(tree));
+                each.buffered(CONCURRENT_STATUSES).collect().await
+            }
+            tree => {
+                self.require_known(&tree).await?;
+                vec![self.status_of(tree).await?]
+            }
         };
-        let trees = stream::iter(names).map(|tree| self.status_of(tree));
         Ok(Response::new(proto::SiteStatus {
             site: self.0.replicator.site().into(),
             silos: self.0.client.members().iter().map(|silo| silo.address.to_string()).collect(),
-            trees: trees.buffered(CONCURRENT_STATUSES).try_collect().await?,
+            trees,
         }))
     }
 
