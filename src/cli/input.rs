@@ -1,6 +1,7 @@
-//! Files that people write.
+//! Files and variables that people write.
 
 use std::{
+    env,
     fs::File,
     io::{self, Read},
     path::Path,
@@ -14,6 +15,11 @@ use super::{
 };
 
 const MAX_TEXT_BYTES: usize = 4 << 20;
+
+/// An environment variable, unless it is blank.
+pub fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}
 
 /// Whether the path stands for standard input or output.
 pub fn is_standard(path: &Path) -> bool {
@@ -52,4 +58,15 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// The number of the line that holds an offset.
 pub fn line_at(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count()
+}
+
+/// Points out what a word processor or web page puts in place of a space or a quote.
+pub fn lookalike(text: &str) -> Option<&'static str> {
+    text.chars().find_map(|c| match c {
+        '“' | '”' | '‘' | '’' => Some("it has a curly quote; type a straight one"),
+        _ if c.is_whitespace() && !c.is_ascii() => {
+            Some("it has a no-break space; type a plain one")
+        }
+        _ => None,
+    })
 }

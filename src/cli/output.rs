@@ -6,11 +6,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressState, ProgressStyle};
+use indicatif::{
+    HumanCount, HumanDuration, ProgressBar, ProgressFinish, ProgressState, ProgressStyle,
+};
 
 use super::{Error, Result};
 
 const REDRAW: Duration = Duration::from_millis(100);
+/// Before this much is done, the time left would be a wild guess.
+const SHARE_TO_GO_BY: f32 = 0.001;
 const SPINNER: &str = "{spinner} {msg} ({elapsed})";
 
 /// Prints one line of results.
@@ -72,8 +76,8 @@ pub fn progress(doing: &'static str, unit: Unit, total: Option<u64>) -> Progress
     let template = match (unit, total) {
         (Unit::Bytes, None) => "{spinner} {msg} {bytes}, {bytes_per_sec}",
         (Unit::Rows, None) => "{spinner} {msg} {human_pos}, {rate}/s",
-        (Unit::Bytes, _) => "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left",
-        (Unit::Rows, _) => "{msg} {wide_bar} {human_pos}/{human_len}, {rate}/s, {eta} left",
+        (Unit::Bytes, _) => "{msg} {bar:24} {bytes} of {total_bytes}, {bytes_per_sec}{left}",
+        (Unit::Rows, _) => "{msg} {bar:24} {human_pos} of {human_len}, {rate}/s{left}",
     };
     let bar = styled(doing, template);
     bar.set_length(total.unwrap_or_default());
@@ -108,6 +112,11 @@ fn style(template: &str) -> ProgressStyle {
     let rate = |state: &ProgressState, out: &mut dyn fmt::Write| {
         _ = write!(out, "{}", HumanCount(state.per_sec() as u64));
     };
+    let left = |state: &ProgressState, out: &mut dyn fmt::Write| {
+        if state.fraction() >= SHARE_TO_GO_BY && state.pos() > 0 {
+            _ = write!(out, ", {:#} left", HumanDuration(state.eta()));
+        }
+    };
     let style = ProgressStyle::with_template(template).expect("the templates are constants");
-    style.with_key("rate", rate)
+    style.with_key("rate", rate).with_key("left", left)
 }

@@ -34,7 +34,7 @@ const DESCRIPTION_BYTES: usize = 1 << 20;
 pub struct Backup {
     /// The tree's name
     tree: String,
-    /// Where to save it, or `-` for standard output. A file is replaced only by a whole backup
+    /// Where to save it, or `-` for standard output
     file: PathBuf,
 }
 

@@ -1,21 +1,27 @@
 //! Finds the server, its certificate authority and the token.
 
-use std::{env, path::PathBuf};
+use std::path::PathBuf;
 
 use grainery::grpc::{ClientError, Connection, SecretString, tonic::Code};
 
-use crate::cli::{Error, Result, config::Config, error::fail, input::read_text, output::printable};
+use crate::cli::{
+    Error, Result,
+    config::Config,
+    error::fail,
+    input::{read_text, variable},
+    output::printable,
+};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching a server")]
 pub struct Target {
-    /// Take the address, certificate authority and token from a site's directory or file
+    /// A site's directory or file, which gives its address, CA and token
     #[arg(short, long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Like https://127.0.0.1:7401. The token is read from GRAINERY_TOKEN [env: GRAINERY_SERVER]
+    /// Its address, with the token in GRAINERY_TOKEN [env: GRAINERY_SERVER]
     #[arg(short, long, global = true, value_name = "URL")]
     server: Option<String>,
-    /// Trust this certificate authority in place of the system's [env: GRAINERY_CA]
+    /// Its certificate authority, if not the system's [env: GRAINERY_CA]
     #[arg(long, global = true, value_name = "FILE")]
     ca: Option<PathBuf>,
 }
@@ -24,10 +30,6 @@ pub struct Server {
     url: String,
     token: SecretString,
     authority: Option<String>,
-}
-
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 impl Target {
@@ -67,21 +69,15 @@ impl Server {
     /// Adds what only the command line knows: which server it was, and what to change.
     pub fn advise(&self, error: Error) -> Error {
         let (Error::Client(cause), url) = (&error, &self.url) else { return error };
-        let is_plaintext = url.starts_with("http://");
         let advice = match cause {
             ClientError::Unreachable(why) if why.contains("certificate") => format!(
                 "{url} is not trusted: {why}; give its certificate authority with --ca, and use a \
                  host that its certificate names"
             ),
-            ClientError::Unreachable(why) if why.contains("corrupt message") => {
-                format!("{url} does not speak TLS; if it allows plaintext, use http://")
-            }
-            ClientError::Unreachable(why) => {
+            ClientError::Unreachable(why) if why.contains("refused") => {
                 format!("cannot reach {url}: {why}; is `grainery serve` running there?")
             }
-            ClientError::Interrupted(_) if is_plaintext => {
-                format!("{cause}; if the server at {url} uses TLS, use https://")
-            }
+            ClientError::Unreachable(why) => format!("cannot reach {url}: {why}"),
             ClientError::Failed { code: Code::Unauthenticated, message } => format!(
                 "{url} refused the token: {message}; {}",
                 match variable("GRAINERY_TOKEN") {

@@ -40,6 +40,7 @@ pub enum Request {
     /// Each line is like {"key": "Japan/Tokyo", "value": "text"}. A value that is not a string is
     /// stored as its JSON text. Bytes go in `key_base64` and `value_base64`, and `expires_at` is
     /// optional. The file is checked whole first, so one bad line means that nothing is written.
+    #[command(verbatim_doc_comment)]
     Import(import::Import),
     /// Show each tree's phase, log and peers
     Status(status::Status),

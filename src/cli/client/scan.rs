@@ -2,14 +2,17 @@
 
 use std::{
     ffi::OsString,
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter, IsTerminal, Write},
 };
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use grainery::{grpc::Connection, tree::KeyRange};
+use grainery::{
+    grpc::{ClientError, Connection, tonic::Code},
+    tree::KeyRange,
+};
 
-use crate::cli::{Error, Outcome, Result, records};
+use crate::cli::{Error, Outcome, Result, output::note, records};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -37,12 +40,21 @@ impl Scan {
         let bounds = KeyRange { start: bytes(self.from).unwrap_or_default(), end: bytes(self.to) };
         let range = bounds.intersect(&KeyRange::prefix(bytes(self.prefix).unwrap_or_default()));
         let mut entries =
-            site.tree(self.tree).scan(range).await?.take(self.limit.unwrap_or(usize::MAX));
+            site.tree(&self.tree).scan(range).await?.take(self.limit.unwrap_or(usize::MAX));
         let mut out = BufWriter::with_capacity(BUFFER_BYTES, io::stdout());
+        let mut is_empty = true;
         while let Some(entry) = entries.try_next().await? {
+            is_empty = false;
             records::write(&mut out, &entry).map_err(Error::Output)?;
         }
         out.flush().map_err(Error::Output)?;
+        if is_empty
+            && io::stderr().is_terminal()
+            && let Err(ClientError::Failed { code: Code::NotFound, .. }) =
+                site.status(Some(&self.tree)).await
+        {
+            note(format_args!("note: this site has no tree `{}`", self.tree));
+        }
         Ok(Outcome::Success)
     }
 }

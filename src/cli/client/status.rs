@@ -6,10 +6,13 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use grainery::grpc::{
-    ClientError, Connection,
-    proto::{PeerStatus, SiteStatus, TreeStatus},
-    tonic::Code,
+use grainery::{
+    grpc::{
+        ClientError, Connection,
+        proto::{PeerStatus, SiteStatus, TreeStatus},
+        tonic::Code,
+    },
+    replication::Refusal,
 };
 use serde_json::{Value, json};
 use tokio::time::sleep;
@@ -75,20 +78,34 @@ fn site_text(site: &SiteStatus) -> String {
 }
 
 fn verdict(tree: &TreeStatus) -> &'static str {
-    if !tree.replicated {
+    let is_seeding = |problem: &str| problem == Refusal::Bootstrapping.to_string();
+    let mut problems = tree.peers.iter().filter_map(|peer| peer.problem.as_deref());
+    let is_level = |peer: &PeerStatus| {
+        (peer.lag, peer.behind) == (0, 0) && peer.last_ack_ms.is_some() && peer.problem.is_none()
+    };
+    if is_unreadable(tree) {
+        "unavailable"
+    } else if !tree.replicated {
         "local to this site"
     } else if tree.source.is_some() {
         "bootstrapping"
-    } else if !tree.dead_letters.is_empty() || tree.peers.iter().any(|it| it.problem.is_some()) {
+    } else if !tree.dead_letters.is_empty() || !problems.all(is_seeding) {
         "held up"
-    } else if tree.converged {
+    } else if tree.peers.iter().all(is_level) {
         "in sync"
     } else {
         "catching up"
     }
 }
 
+fn is_unreadable(tree: &TreeStatus) -> bool {
+    tree.wal_state.is_empty()
+}
+
 fn details(tree: &TreeStatus) -> Vec<(String, String)> {
+    if is_unreadable(tree) {
+        return vec![("failure".into(), tree.error().into())];
+    }
     let mut rows = Vec::new();
     let mut row = |label: &str, text: String| rows.push((label.to_owned(), text));
     if let Some(cause) = &tree.cause {

@@ -17,7 +17,7 @@ pub struct Verify {
     /// The site to compare with
     #[arg(long, value_name = "SITE")]
     with: String,
-    /// Fetch the ranges that differ from that site, then compare again. Run it at the damaged site
+    /// Replace this site's differing ranges with that site's, then compare again
     #[arg(long)]
     repair: bool,
 }

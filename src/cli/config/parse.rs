@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use crate::cli::{
     Result,
     error::fail,
-    input::{line_at, read_text},
+    input::{line_at, lookalike, read_text},
     output::printable,
 };
 
@@ -27,7 +27,10 @@ pub fn file<T: DeserializeOwned>(path: &Path, quoting: Quoting) -> Result<T> {
         // What the file as a whole lacks is on no line.
         match error.span().filter(|_| !error.message().starts_with("missing field")) {
             Some(span) => {
-                fail!("{}, line {}: {why}", path.display(), line_at(text.as_bytes(), span.start))
+                let number = line_at(text.as_bytes(), span.start);
+                let hint = text.lines().nth(number - 1).and_then(lookalike);
+                let hint = hint.map(|hint| format!(" ({hint})")).unwrap_or_default();
+                fail!("{}, line {number}: {why}{hint}", path.display())
             }
             None => fail!("{}: {why}", path.display()),
         }

@@ -27,13 +27,14 @@ const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
 #[derive(clap::Args)]
+#[command(next_line_help = true)]
 pub struct Init {
     /// Where to write a directory for each site
     dir: PathBuf,
     /// The sites, each as NAME or NAME=HOST[:PORT]. Without a host, it is on this machine
     #[arg(long, value_delimiter = ',', default_value = "a,b")]
     sites: Vec<SiteSpec>,
-    /// The trees to replicate, each as NAME or NAME:MODE. A mode is lww, or-set or pn-counter
+    /// The trees to replicate, each as NAME or NAME:MODE (lww, or-set, pn-counter)
     #[arg(long, value_delimiter = ',', default_value = "cities,tags:or-set,visits:pn-counter")]
     trees: Vec<TreeSpec>,
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{error::Category, value::RawValue};
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
-use crate::cli::output::printable;
+use crate::cli::{input::lookalike, output::printable};
 
 const EXAMPLE: &str = r#"{"key": "Japan/Tokyo", "value": "text"}"#;
 /// The end of the year 9999, after which RFC 3339 has no way to write a time.
@@ -51,7 +51,7 @@ pub fn parse(line: &[u8], mode: Mode) -> Parsed<Option<Entry>> {
         Some('{') => {}
         Some(_) => return Err(format!("it is not a JSON object; each line is like {EXAMPLE}")),
     }
-    let fields: Fields = serde_json::from_str(line).map_err(explain)?;
+    let fields: Fields = serde_json::from_str(line).map_err(|error| explain(&error, line))?;
     let key = match (fields.key, fields.key_base64) {
         (Some(key), None) => owned(string("key", key)?),
         (None, Some(encoded)) => decode("key_base64", encoded)?,
@@ -138,7 +138,7 @@ fn within(what: &str, bytes: Bytes, limit: usize) -> Parsed<Bytes> {
     }
 }
 
-fn explain(error: serde_json::Error) -> String {
+fn explain(error: &serde_json::Error, line: &str) -> String {
     let (message, column) = (error.to_string(), error.column());
     // Its own line number is always 1.
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
@@ -149,6 +149,10 @@ fn explain(error: serde_json::Error) -> String {
         _ if cause == "trailing characters" => {
             format!("more follows the record at column {column}; put each alone on its line")
         }
-        _ => format!("it is not valid JSON: {cause} at column {column}"),
+        _ => {
+            let culprit = line.get(column.saturating_sub(1)..).and_then(|rest| rest.chars().next());
+            let hint = culprit.and_then(|culprit| lookalike(&culprit.to_string()));
+            format!("it is not valid JSON at column {column}: {}", hint.unwrap_or(&cause))
+        }
     }
 }

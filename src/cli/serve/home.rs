@@ -17,6 +17,7 @@ use crate::cli::{
     config::{Cluster, Config, SecretsFile},
     error::{Attempt, fail},
     init::new_secret,
+    input::variable,
 };
 
 const DEED_KEY: &[u8] = b"$site";
@@ -44,9 +45,10 @@ impl Home {
             let directory = config.locate(&config.data_dir.clone().unwrap_or_default());
             return Sled::open(directory).map(Self::Directory).cannot("open `data_dir`");
         };
+        let url = variable("GRAINERY_POSTGRES").map_or(postgres.clone(), SecretString::from);
         let database =
-            Postgres::connect(postgres.expose_secret(), name.as_ref().unwrap_or(&config.site));
-        database.await.map(Self::Database).cannot("use the database in `postgres`")
+            Postgres::connect(url.expose_secret(), name.as_ref().unwrap_or(&config.site));
+        database.await.map(Self::Database).cannot("use the cluster's database")
     }
 
     /// Gives a silo its storage, and in a cluster its way to the other silos.

@@ -9,6 +9,7 @@ use std::{
     io::{self, IsTerminal},
     net::SocketAddr,
     path::{Path, PathBuf},
+    pin::pin,
     time::Duration,
 };
 
@@ -35,6 +36,7 @@ use super::{
 const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
+#[command(next_line_help = true)]
 pub struct Serve {
     /// The configuration file, or a site's directory as `init` wrote it
     #[arg(short, long, value_name = "FILE")]
@@ -48,7 +50,7 @@ pub struct Serve {
     /// Use this in place of `silo_listen`
     #[arg(long, value_name = "ADDRESS")]
     silo_listen: Option<SocketAddr>,
-    /// What to log: a level, or a filter such as `warn,grainery_replication=debug`
+    /// What to log: a level, or a filter such as `info,grainery_tree=debug`
     #[arg(long, value_name = "FILTER", env = "GRAINERY_LOG", default_value = "info")]
     log: String,
     /// How to write the log, which goes to standard error
@@ -104,17 +106,19 @@ impl Serve {
         }
         info!(site = config.site, url, metrics, "serving");
 
-        loop {
+        let mut changed_mode = pin!(site::changed_mode(&config, &silo));
+        let outcome = loop {
             tokio::select! {
                 biased;
                 _ = silo.ended() => fail!("the cluster declared this silo dead; start it again"),
-                ended = &mut server => ended.cannot("go on serving").and(Err(Error::Interrupted))?,
+                ended = &mut server => fail!("the gRPC server ended by itself: {ended:?}"),
+                why = &mut changed_mode => break Err(Error::Explained(why)),
                 signal = signals.next() => match signal {
                     Signal::Reload => reload(&config.path, &secrets),
-                    Signal::Stop => break,
+                    Signal::Stop => break Ok(Outcome::Success),
                 },
             }
-        }
+        };
         info!("stopping");
         stopping.cancel();
         services.drain();
@@ -130,7 +134,7 @@ impl Serve {
             () = signals.stop() => return Err(Error::Interrupted),
         }
         info!("stopped");
-        Ok(Outcome::Success)
+        outcome
     }
 
     fn configuration(&self) -> Result<Config> {

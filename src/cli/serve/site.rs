@@ -1,9 +1,11 @@
 //! A site's trees and peers, as its configuration describes them.
 
+use futures::{StreamExt, stream::FuturesUnordered};
 use grainery::{
+    Client,
     grpc::{Peers, Secrets},
     replication::{Replication, ReplicationOptions},
-    tree::{TreeOptions, Trees},
+    tree::{Tree, TreeError, TreeOptions, Trees},
 };
 
 use crate::cli::{
@@ -23,6 +25,22 @@ pub fn replication(config: &Config, secrets: &Secrets) -> Result<Replication> {
         }
     }
     Ok(builder.build()?)
+}
+
+/// Opens the listed trees, and ends only if one was stored in another mode than it is given now.
+pub async fn changed_mode(config: &Config, silo: &Client) -> String {
+    let open = async |name| (name, async { Tree::open(silo, name)?.stats().await }.await);
+    let mut opened: FuturesUnordered<_> =
+        config.trees.keys().map(String::as_str).map(open).collect();
+    while let Some((name, stats)) = opened.next().await {
+        if let Err(TreeError::WrongMode { expected, found }) = stats {
+            return format!(
+                "the tree `{name}` was written in {found} mode, and cannot change to {expected}; \
+                 put its `mode` back, and use a tree of another name"
+            );
+        }
+    }
+    std::future::pending().await
 }
 
 fn is_replicated(tree: &Tuning) -> bool {

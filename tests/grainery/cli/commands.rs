@@ -1,6 +1,14 @@
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, process::Stdio};
+use std::{
+    ffi::OsStr,
+    io::{BufRead, BufReader},
+    os::unix::ffi::OsStrExt,
+    process::Stdio,
+};
+
+use grainery::storage::{Sled, Storage};
 
 use super::support::{eventually, grainery, records, sites};
+use crate::providers::support::put;
 
 #[test]
 fn values_come_back_exactly_as_they_were_stored() {
@@ -128,6 +136,43 @@ fn verify_lists_the_ranges_that_differ() {
         "{differs:?}"
     );
     assert!(differs.err.contains("not yet applied"), "{differs:?}");
+}
+
+#[tokio::test]
+async fn a_repair_mends_a_page_that_was_damaged_on_disk() {
+    let [a, b] = sites(["a", "b"]);
+    let _at_a = a.serve();
+    a.run(["import", "cities", "-"]).input(records(12_000)).ok();
+    let at_b = b.serve();
+    a.settle("cities");
+    at_b.stop();
+    let store = Sled::open(b.path("data")).unwrap();
+    let (page, _) = store.scan(b"tree/page/", b"tree/page0", 1).await.unwrap().remove(0);
+    put(&store, page, "rot").await.unwrap();
+    drop(store);
+
+    let _at_b = b.serve();
+    b.run(["scan", "cities"]).fails(&["damaged"]);
+    let verify = || b.run(["verify", "cities", "--with", "a"]);
+    assert!(verify().exits(1).err.contains("--repair"));
+    assert!(verify().arg("--repair").ok().contains("is the same"));
+    assert!(b.status("cities")["seeded_rows"].as_u64().unwrap() < 2000);
+    assert_eq!(b.run(["scan", "cities"]).ok(), records(12_000));
+}
+
+#[test]
+fn a_watch_follows_the_site_through_a_restart() {
+    let [a] = sites(["a"]);
+    let server = a.serve();
+    let mut command = a.run(["status", "--json", "--watch"]).0;
+    let mut watching = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(watching.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert!(!lines.next().unwrap().contains("newcomer"));
+    drop(server);
+    let _server = a.serve();
+    a.run(["put", "newcomer", "k", "v"]).ok();
+    assert!(lines.take(60).any(|line| line.contains("newcomer")));
+    assert_eq!(watching.wait().unwrap().code(), Some(141));
 }
 
 #[test]

@@ -21,6 +21,8 @@ fn a_mistake_in_the_configuration_is_named_before_anything_is_written() {
         ("[trees.cities]", "[trees.sys-cities]", "cannot be replicated"),
         ("\"1GiB\"", "\"0\"", "wal_max_bytes must be above zero"),
         ("\"lww\"", "\"orset\"", "`or-set`"),
+        ("site = \"a\"", "site = “a”", "curly quote"),
+        ("site = \"a\"", "site =\u{a0}\"a\"", "no-break space"),
         ("site = \"a\"", "", "the option `site` is missing"),
         ("site = \"a\"", "site = \"b\"", "an id of its own"),
         ("listen = \"127.0.0.1", "listen = \"localhost", "an IP address and a port"),
@@ -57,6 +59,26 @@ fn a_taken_port_and_a_data_directory_that_is_locked_or_anothers_are_named() {
 
     fs::rename(a.path("data"), b.path("data")).unwrap();
     b.run(["serve"]).fails(&["belongs to site `a`"]);
+}
+
+#[test]
+fn a_mode_that_has_changed_is_named_and_loses_nothing() {
+    let [a] = sites(["a"]);
+    let server = a.serve();
+    a.run(["add", "tags", "post", "rust"]).ok();
+    server.stop();
+    a.configure("\"or-set\"", "\"lww\"");
+    a.run(["serve"]).fails(&["`tags` was written in or-set mode"]);
+
+    a.configure("[trees.tags]", "[trees.other]");
+    let server = a.serve();
+    let status = a.run(["status"]).ok();
+    assert!(status.contains("tags (lww): unavailable") && status.contains("visits"), "{status}");
+    server.stop();
+
+    a.configure("[replication]", "[trees.tags]\nmode = \"or-set\"\n[replication]");
+    let _server = a.serve();
+    assert_eq!(a.run(["get", "tags", "post"]).ok(), "rust\n");
 }
 
 #[track_caller]

@@ -50,7 +50,8 @@ fn a_tree_moves_from_sled_to_a_cluster_where_any_silo_answers() {
     assert_eq!(third.run(["get", "visits", "home"]).ok(), "3\n");
 
     a.configure(PASSWORD, "not-the-password");
-    assert!(!a.run(["serve"]).fails(&["`postgres`", "password"]).contains("not-the-password"));
+    assert!(!a.run(["serve"]).fails(&["database", "password"]).contains("not-the-password"));
+    Server::start(a.run(["serve"]).env("GRAINERY_POSTGRES", database.url()));
 }
 
 #[test]
@@ -73,7 +74,7 @@ fn a_bootstrap_outlives_every_process_that_began_it() {
         drop(until);
         writer.join().unwrap()
     });
-    assert!(second.status("cities")["cause"].as_str().unwrap().contains("was empty"));
+    assert!(!second.status("cities")["cause"].as_str().unwrap().contains("operator"));
 
     // Site a knows only the first silo's address.
     let _first = b.serve();

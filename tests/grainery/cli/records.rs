@@ -74,6 +74,7 @@ fn one_bad_line_is_named_and_nothing_is_written() {
         (br#"["k", "v"]"#, "not a JSON object"),
         (br#"{"key": "k", "value": 1},"#, "more follows"),
         (br#"{'key': 'k'}"#, "not valid JSON"),
+        ("{“key”: 1}".as_bytes(), "curly quote"),
         (br#"{"key": "k"}"#, "no `value`"),
         (br#"{"key": 7, "value": 1}"#, "`key` is not a string"),
         (br#"{"key": "k", "key": "j", "value": 1}"#, "duplicate field `key`"),

@@ -80,7 +80,7 @@ fn a_hand_written_plaintext_site_takes_its_secrets_from_the_environment() {
     at(b.port, "get own k").exits(1);
     at(b.port, "get cities k").env("GRAINERY_TOKEN", "of a").fails(&["refused the token"]);
     let over_tls = grainery(["status", "--server", &a.url(), "--ca"]).arg(a.path("ca.pem"));
-    over_tls.env("GRAINERY_TOKEN", "token").fails(&["does not speak TLS"]);
+    over_tls.env("GRAINERY_TOKEN", "token").fails(&["use http://"]);
 }
 
 #[test]
