@@ -118,6 +118,17 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn varint(&mut self) -> Parsed<u64> {
+        match *self.0 {
+            [small @ ..0x80, ref rest @ ..] => {
+                self.0 = rest;
+                Ok(small.into())
+            }
+            _ => self.long_varint(),
+        }
+    }
+
+    #[inline]
+    fn long_varint(&mut self) -> Parsed<u64> {
         let (mut number, mut shift) = (0, 0);
         while shift < u64::BITS {
             let byte = self.byte()?;

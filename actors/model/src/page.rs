@@ -4,6 +4,8 @@ use std::{iter::Peekable, sync::Arc};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     Format, FormatError, Hlc, Millis, Mode, Origin, Patch, Row, Tally, Version,
@@ -25,7 +27,7 @@ pub struct Page(Arc<Contents>);
 struct Contents {
     bytes: Bytes,
     mode: Mode,
-    origins: Vec<Origin>,
+    origins: SmallVec<[Origin; 2]>,
     summary: Summary,
     /// Where the rows start in `bytes`.
     start: usize,
@@ -56,7 +58,7 @@ impl Page {
             let (mode, origins) = (Mode::read(reader)?, reader.list(Origin::read)?);
             let rows = reader.rest();
             let summary = check_rows(rows, mode, &origins)?;
-            Ok((mode, origins, rows.len(), summary))
+            Ok((mode, origins.into(), rows.len(), summary))
         })?;
         let start = bytes.len() - CHECKSUM_BYTES - length;
         Ok(Self(Arc::new(Contents { bytes, mode, origins, summary, start })))
@@ -121,7 +123,7 @@ impl Page {
     }
 
     /// The row at `offset`, and the offset of the next.
-    #[inline]
+    #[inline(always)]
     fn row_at(&self, offset: usize) -> Option<(&[u8], Row<&[u8]>, usize)> {
         let mut reader = self.reader(offset);
         let (key, row) = read_row(&mut reader, &self.0.origins).ok()?;
@@ -190,6 +192,16 @@ pub struct Rows {
 impl Rows {
     /// `patches` are in key order, and those of one key in the order they were made.
     pub fn new(mode: Mode, page: Option<Page>, patches: Vec<(Bytes, Patch)>) -> Self {
+        // They lie all over memory. Touched together, their cache misses overlap.
+        let values = patches
+            .iter()
+            .flat_map(|(_, patch)| patch.adds().versions())
+            .flat_map(|version| &version.value);
+        let ends = patches
+            .iter()
+            .flat_map(|(key, _)| key.first())
+            .chain(values.flat_map(|value| value.last()));
+        std::hint::black_box(ends.fold(0, |all, byte| all ^ byte));
         Self { mode, page, offset: 0, patches: patches.into_iter().peekable() }
     }
 
@@ -206,6 +218,7 @@ impl Rows {
     /// Packs the rows before `end`. Those that no patch touches are copied straight across.
     pub fn pack(mut self, end: Option<&[u8]>, packer: &mut Packer) {
         let page = self.page.clone();
+        packer.rows.reserve(page.as_ref().map_or(0, |page| 2 * page.bytes().len()));
         loop {
             let limit = self.patches.peek().map(|(key, _)| &key[..]).into_iter().chain(end).min();
             while let Some((key, row, next)) = page.as_ref().and_then(|p| p.row_at(self.offset))
@@ -247,28 +260,28 @@ impl Iterator for Rows {
     }
 }
 
-/// A page with an index for finding single keys.
+/// A page with a hash table for finding single keys.
 #[derive(Debug)]
 pub struct IndexedPage {
     page: Page,
-    /// How many leading bytes all keys share.
-    shared: usize,
-    /// For each row, the next four bytes of its key and its offset. A search stays in this small
-    /// table, and touches the page only to tell equal entries apart.
-    index: Box<[(u32, u32)]>,
+    /// Each row's offset plus one, with part of its key's hash in the bits that offsets leave free.
+    slots: Box<[u32]>,
+    offset_mask: u32,
 }
 
 impl IndexedPage {
     /// Indexes the page.
     pub fn new(page: Page) -> Self {
-        let (first, last) = (page.first_key(), page.last_key());
-        let shared = first.iter().zip(last).take_while(|(a, b)| a == b).count();
-        let (mut index, mut offset) = (Vec::with_capacity(page.row_count()), 0);
+        let offset_mask = u32::MAX >> (page.bytes().len() as u32).leading_zeros();
+        let (mut slots, mut offset) = (vec![0; 2 * page.row_count()], 0);
         while let Some((key, _, next)) = page.row_at(offset) {
-            index.push((head(key, shared), offset as u32));
+            let hash = xxh3_64(key);
+            if let Some(free) = probes(hash, slots.len()).find(|at| slots[*at] == 0) {
+                slots[free] = hash as u32 & !offset_mask | (offset as u32 + 1);
+            }
             offset = next;
         }
-        Self { page, shared, index: index.into() }
+        Self { page, slots: slots.into(), offset_mask }
     }
 
     /// The page itself.
@@ -277,19 +290,24 @@ impl IndexedPage {
     }
 
     /// The key's row, which is empty if the page lacks the key.
+    #[inline]
     pub fn get(&self, key: &[u8]) -> Row {
-        let wanted = head(key, self.shared);
-        let start = self.index.partition_point(|entry| entry.0 < wanted);
-        let alike = &self.index[start..];
-        let count = alike.iter().take_while(|entry| entry.0 == wanted).count();
-        let found = alike[..count].binary_search_by(|e| self.page.key_at(e.1 as usize).cmp(key));
-        let row = found.ok().and_then(|at| self.page.row_at(alike[at].1 as usize));
-        row.map(|(_, row, _)| row.share(self.page.bytes())).unwrap_or_default()
+        let hash = xxh3_64(key);
+        let taken =
+            probes(hash, self.slots.len()).map(|at| self.slots[at]).take_while(|slot| *slot != 0);
+        let alike = taken.filter(|slot| (slot ^ hash as u32) & !self.offset_mask == 0);
+        let mut rows =
+            alike.filter_map(|slot| self.page.row_at((slot & self.offset_mask) as usize - 1));
+        rows.find(|(held, ..)| *held == key)
+            .map(|(_, row, _)| row.share(self.page.bytes()))
+            .unwrap_or_default()
     }
 }
 
-fn head(key: &[u8], skip: usize) -> u32 {
-    u32::from_be_bytes(std::array::from_fn(|n| key.get(skip + n).copied().unwrap_or(0)))
+#[inline]
+fn probes(hash: u64, slots: usize) -> impl Iterator<Item = usize> {
+    let first = (((hash >> 32) * slots as u64) >> 32) as usize;
+    (first..slots).chain(0..first)
 }
 
 /// Packs rows, given in key order, into pages.
@@ -299,15 +317,16 @@ pub struct Packer {
     page_bytes: usize,
     origins: Vec<Origin>,
     rows: Vec<u8>,
-    summary: Summary,
+    /// Where each row starts, and when it is dead from.
+    starts: Vec<(usize, Millis)>,
     pages: Vec<Page>,
 }
 
 impl Packer {
     /// A page ends with the row that takes it to `page_bytes`.
     pub fn new(mode: Mode, page_bytes: usize) -> Self {
-        let (origins, rows, pages) = Default::default();
-        Self { mode, page_bytes, origins, rows, summary: Summary::EMPTY, pages }
+        let (origins, rows, starts, pages) = Default::default();
+        Self { mode, page_bytes, origins, rows, starts, pages }
     }
 
     /// Adds a row, unless it is empty.
@@ -315,7 +334,7 @@ impl Packer {
         if row.is_empty() {
             return;
         }
-        self.summary.add(self.rows.len(), row.dead_from(self.mode));
+        self.starts.push((self.rows.len(), row.dead_from(self.mode)));
         self.rows.blob(key);
         self.rows.list(&row.0, |version, out| {
             let listed = self.origins.iter().position(|origin| *origin == version.origin);
@@ -337,7 +356,7 @@ impl Packer {
             }
         });
         if self.rows.len() >= self.page_bytes {
-            self.end_page();
+            self.end_pages(usize::MAX);
         }
     }
 
@@ -348,28 +367,51 @@ impl Packer {
 
     /// Ends the last page and takes all that are left.
     pub fn finish(&mut self) -> Vec<Page> {
-        if !self.rows.is_empty() {
-            self.end_page();
-        }
+        self.end_pages(usize::MAX);
         self.take_full()
     }
 
-    fn end_page(&mut self) {
-        let origins = std::mem::take(&mut self.origins);
-        let bytes = PAGE.seal(self.rows.len() + 16 * origins.len() + 4, |out| {
-            out.push(self.mode as u8);
-            out.list(&origins, |origin, out| origin.write(out));
-            out.extend_from_slice(&self.rows);
+    /// The same, but a last page over `most_bytes` is cut into even ones of about `part_bytes`.
+    pub fn finish_within(&mut self, most_bytes: usize, part_bytes: usize) -> Vec<Page> {
+        let size = self.rows.len() + self.overhead();
+        self.end_pages(if size > most_bytes {
+            size / size.div_ceil(part_bytes.max(1))
+        } else {
+            usize::MAX
         });
-        let start = bytes.len() - CHECKSUM_BYTES - self.rows.len();
-        let summary = std::mem::replace(&mut self.summary, Summary::EMPTY);
-        self.pages.push(Page(Arc::new(Contents {
-            bytes,
-            mode: self.mode,
-            origins,
-            summary,
-            start,
-        })));
+        self.take_full()
+    }
+
+    fn overhead(&self) -> usize {
+        size_of::<Origin>() * self.origins.len() + 10
+    }
+
+    fn end_pages(&mut self, page_bytes: usize) {
+        let mut rest = &self.starts[..];
+        while let Some(&(first, _)) = rest.first() {
+            let starts;
+            (starts, rest) =
+                rest.split_at(rest.partition_point(|(start, _)| start - first < page_bytes.max(1)));
+            let rows = &self.rows[first..rest.first().map_or(self.rows.len(), |(next, _)| *next)];
+            let bytes = PAGE.seal(rows.len() + self.overhead(), |out| {
+                out.push(self.mode as u8);
+                out.list(&self.origins, |origin, out| origin.write(out));
+                out.extend_from_slice(rows);
+            });
+            let mut summary = Summary::EMPTY;
+            starts.iter().for_each(|(start, dead_from)| summary.add(start - first, *dead_from));
+            let (start, origins) =
+                (bytes.len() - CHECKSUM_BYTES - rows.len(), self.origins[..].into());
+            self.pages.push(Page(Arc::new(Contents {
+                bytes,
+                mode: self.mode,
+                origins,
+                summary,
+                start,
+            })));
+        }
+        self.origins.clear();
         self.rows.clear();
+        self.starts.clear();
     }
 }

@@ -32,8 +32,18 @@ impl<V> Version<V> {
 }
 
 /// A key's concurrent versions: at most one for each origin, in order of origin.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row<V = Bytes>(pub(crate) SmallVec<[Version<V>; 1]>);
+
+impl<V: Clone> Clone for Row<V> {
+    #[inline]
+    fn clone(&self) -> Self {
+        match &self.0[..] {
+            [only] => Self([only.clone()].into()),
+            _ => Self(self.0.clone()),
+        }
+    }
+}
 
 impl<V> Default for Row<V> {
     fn default() -> Self {

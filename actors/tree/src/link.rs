@@ -148,8 +148,10 @@ impl Link {
     /// The row that the log has pointed to.
     pub async fn row_at(&self, key: Bytes, located: Located) -> Result<Row> {
         let mut row = Row::default();
-        for page in located.overlays.into_iter().chain(located.page) {
-            match self.client.grain::<Leaf>(page.0).get(key.clone()).await {
+        let overlays = located.overlays.into_iter().map(|page| (page, None));
+        for (page, leaf) in overlays.chain(located.page.map(|page| (page, located.leaf))) {
+            let leaf = leaf.unwrap_or_else(|| self.client.grain::<Leaf>(page.0));
+            match leaf.get(key.clone()).await {
                 Ok(found) if found.is_empty() => continue,
                 Ok(found) => row = found,
                 Err(error) => return Err(Box::pin(self.explain(page, error.into())).await),

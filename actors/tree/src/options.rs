@@ -55,7 +55,7 @@ impl TreeOptions {
         Self {
             mode,
             leaf_bytes: 60 << 10,
-            checkpoint_bytes: 96 << 20,
+            checkpoint_bytes: 64 << 20,
             wal_max_bytes: 1 << 30,
             lease_timeout: Duration::from_secs(5 * 60),
             transaction_timeout: Duration::from_secs(30),

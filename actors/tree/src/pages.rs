@@ -124,14 +124,7 @@ impl Shelf {
 pub(crate) fn pack(mode: Mode, rows: Rows, end: Option<&[u8]>, leaf_bytes: usize) -> Vec<Page> {
     let mut packer = Packer::new(mode, usize::MAX);
     rows.pack(end, &mut packer);
-    let whole = packer.finish();
-    let Some(large) = whole.first().filter(|page| page.bytes().len() > leaf_bytes) else {
-        return whole;
-    };
-    let size = large.bytes().len();
-    let mut packer = Packer::new(mode, size / size.div_ceil(filled(leaf_bytes)));
-    large.rows().pack(None, &mut packer);
-    packer.finish()
+    packer.finish_within(leaf_bytes, filled(leaf_bytes))
 }
 
 /// How full a new page is made.

@@ -31,6 +31,9 @@ struct History(SmallVec<[(u64, Patch); 1]>);
 
 impl History {
     fn at(&self, mode: Mode, position: u64) -> Option<Patch> {
+        if let [(at, only)] = &self.0[..] {
+            return (*at <= position).then(|| only.clone());
+        }
         let visible = self.0.iter().take_while(|(at, _)| *at <= position);
         visible.map(|(_, patch)| patch.clone()).reduce(|earlier, later| earlier.then(mode, later))
     }
@@ -92,15 +95,33 @@ impl Changes {
     }
 
     /// The net changes in a range as of a position, in key order.
-    pub fn range<'a>(
-        &'a self,
-        range: &'a KeyRange,
+    pub fn range(
+        &self,
+        range: &KeyRange,
         position: u64,
-    ) -> impl Iterator<Item = (&'a Bytes, Patch)> {
-        let from =
-            self.keys.range((Bound::Included(Key::new(range.start.clone())), Bound::Unbounded));
-        from.take_while(|(key, _)| range.ends_after(&key.bytes))
+    ) -> impl Iterator<Item = (&Bytes, Patch)> + use<'_> {
+        self.every(1, range, position)
+    }
+
+    /// The same, but only one in every `step`.
+    pub fn every(
+        &self,
+        step: usize,
+        range: &KeyRange,
+        position: u64,
+    ) -> impl Iterator<Item = (&Bytes, Patch)> + use<'_> {
+        let end = range.end.as_ref().map(|end| Key::new(end.max(&range.start).clone()));
+        let bounds = (
+            Bound::Included(Key::new(range.start.clone())),
+            end.map_or(Bound::Unbounded, Bound::Excluded),
+        );
+        let histories = self.keys.range(bounds).step_by(step);
+        histories
             .filter_map(move |(key, history)| Some((&key.bytes, history.at(self.mode, position)?)))
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.len()
     }
 
     /// What is left once a checkpoint has taken all up to `position`, when they weighed `weight`.

@@ -5,13 +5,14 @@ use std::{mem, sync::Arc};
 use bytes::Bytes;
 use grainery::{
     Error, Fault, Promise,
-    storage::{Batch, ETag, StorageError},
+    storage::{Batch, StorageError},
 };
 use grainery_model::{Base, Frame, Ledger, Mode, Origin, Records};
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     engine::{Core, Engine},
+    fence::Fence,
     stored::{Checkpoint, Head, State},
     view::View,
 };
@@ -25,6 +26,9 @@ const TRIMMED_BYTES_PER_COMMIT: u64 = 4 << 20;
 const TRIMMED_ROWS_PER_COMMIT: u64 = 1024;
 /// The changes that old snapshots may keep in memory, at the least.
 const PINNED_BYTES: usize = 64 << 20;
+
+const MOST_YIELDS: usize = 8;
+const GATHERED_BYTES: usize = 64 << 10;
 
 type Failure = Error<TreeError>;
 type Reply = Box<dyn FnOnce(Result<(), Failure>) + Send>;
@@ -157,6 +161,7 @@ impl Core {
 
         let mut group = mem::take(&mut self.group);
         group.close_frame();
+        self.has_written = true;
         self.sealed += u64::from(!group.frames.is_empty());
         let brought = group.switch.as_ref().and_then(|switch| switch.brought.as_ref());
         if let Some(brought) = brought {
@@ -237,21 +242,25 @@ impl Core {
 }
 
 impl Engine {
-    /// `head` is the tag of the head row. A failed commit discards the activation.
-    pub async fn commit_forever(self: Arc<Self>, mut head: Option<ETag>) {
+    /// A failed commit discards the activation.
+    pub async fn commit_forever(self: Arc<Self>, mut fence: Fence) {
         let store = self.ctx.store();
         loop {
-            let sealed = self.core.lock().seal(head.is_none());
+            self.gather().await;
+            let sealed = self.core.lock().seal(fence.is_new_tree());
             let Some(mut sealed) = sealed else {
                 self.wake_committer.notified().await;
                 continue;
             };
             let mut batch = store.batch();
-            batch.check(self.shelf.head(), head);
             let row_bytes = self.fill(&mut batch, self.options.mode, &mut sealed);
-            match store.commit(batch).await {
-                Ok(tag) => head = Some(tag),
-                Err(error) => return self.core.lock().fail(error),
+            fence.guard(
+                &self.shelf,
+                &mut batch,
+                Head { mode: self.options.mode, position: sealed.position },
+            );
+            if let Err(error) = store.commit(batch).await {
+                return self.core.lock().fail(error);
             }
             self.origins.note(
                 &self.shelf.tree,
@@ -272,10 +281,22 @@ impl Engine {
         }
     }
 
+    /// Lets the writers that are ready to run join the group. Those that the last commit answered
+    /// would otherwise just miss it, and split into two groups that take turns.
+    async fn gather(&self) {
+        let mut joined = None;
+        for _ in 0..MOST_YIELDS {
+            let bytes = self.core.lock().group.bytes;
+            if joined.replace(bytes) == Some(bytes) || bytes >= GATHERED_BYTES {
+                break;
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
     /// Returns the size of the log's row.
     fn fill(&self, batch: &mut Batch, mode: Mode, sealed: &mut Sealed) -> usize {
         let (shelf, position) = (&self.shelf, sealed.position);
-        batch.put(shelf.head(), shelf::note(&Head { mode, position }));
         if let Some(state) = &sealed.state {
             batch.put(shelf.key(Kind::State, &[]), shelf::note(state));
         }
@@ -307,7 +328,8 @@ impl Engine {
             core.gate.refuse_all(&moved);
             core.ended = Some(moved);
             let is_stored = core.sealed > 0 || core.view.checkpoint.number > 0;
-            core.group.saves_state |= core.pins.any_saved || (is_stored && !core.pins.is_empty());
+            core.group.saves_state |=
+                core.pins.any_saved || core.has_written || (is_stored && !core.pins.is_empty());
             core.flush()
         });
         flushed.await

@@ -11,6 +11,7 @@ use super::{
     Origins, Stats, Wal,
     chores::Chore,
     commit::{Flight, Group},
+    fence::Fence,
     gate::Gate,
     log::Log,
     pins::Pins,
@@ -86,6 +87,7 @@ pub(super) struct Core {
     /// Set once the activation takes no more writes.
     pub ended: Option<TreeError>,
     pub has_failed: bool,
+    pub has_written: bool,
 }
 
 impl Engine {
@@ -104,6 +106,7 @@ impl Engine {
         }
         let mut core = loaded?;
         core.origin = origins.resume(&shelf.tree, &core.ledger.vector).unwrap_or(core.origin);
+        let fence = Fence::new(tag, core.sealed);
         let [wake_committer, wake_folder, wake_watcher, committed] = Default::default();
         let core = Mutex::new(core);
         let engine = Arc::new(Self {
@@ -119,7 +122,7 @@ impl Engine {
             wake_watcher,
             committed,
         });
-        engine.ctx.spawn(engine.clone().commit_forever(tag));
+        engine.ctx.spawn(engine.clone().commit_forever(fence));
         engine.ctx.spawn(engine.clone().fold_forever());
         engine.ctx.spawn(engine.clone().watch_forever());
         Ok(engine)
@@ -182,7 +185,7 @@ impl Core {
             (Some((Head { mode: found, .. }, _)), _) if found != options.mode => {
                 return Err(TreeError::WrongMode { expected: options.mode, found });
             }
-            (Some((head, _)), Some((state, _))) => (head.position, state),
+            (Some((head, _)), Some((state, _))) => (shelf.last_row(head.position).await?, state),
         };
         let missing = || shelf.missing(&format!("checkpoint {}", state.checkpoint));
         let checkpoint =
@@ -234,6 +237,7 @@ impl Core {
             watcher_sleeps: false,
             ended: None,
             has_failed: false,
+            has_written: false,
         })
     }
 

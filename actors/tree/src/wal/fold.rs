@@ -198,7 +198,7 @@ impl Engine {
             marks,
             ledger,
             stacks,
-            cache: Default::default(),
+            ..Checkpoint::default()
         });
         self.shelf.put_checkpoint(&mut batch, &checkpoint);
         let switch = Switch { checkpoint: checkpoint.clone(), weight, brought };

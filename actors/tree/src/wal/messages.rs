@@ -6,7 +6,7 @@ use bytes::Bytes;
 use grainery_model::{Hlc, KeyRange, Millis, Mode, Origin, Patch, Stop, Vector};
 use serde::{Deserialize, Serialize};
 
-use crate::pages::PageId;
+use crate::{leaf::LeafRef, pages::PageId};
 
 /// The pressure on a tree's log, as [`GateOptions`](crate::GateOptions) defines it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -119,6 +119,9 @@ pub struct ExportRequest {
 pub(crate) struct Located {
     pub overlays: Vec<PageId>,
     pub page: Option<PageId>,
+    /// That page's leaf, which saves a caller on the same silo from looking it up.
+    #[serde(skip)]
+    pub leaf: Option<LeafRef>,
     pub patch: Option<Patch>,
 }
 

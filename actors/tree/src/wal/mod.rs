@@ -8,6 +8,7 @@ mod changes;
 mod chores;
 mod commit;
 mod engine;
+mod fence;
 mod fold;
 mod gate;
 mod install;
@@ -32,7 +33,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use chores::Chore;
-use engine::{Engine, Pending};
+use engine::{Core, Engine, Pending};
 use grainery::{Context, Deferred, Error, Grain};
 use grainery_model::{
     Export, ExportId, KeyRange, Mode, Origin, Prepared, Records, Row, SiteId, TxId, Vector,
@@ -94,22 +95,28 @@ impl Wal {
 
     #[reentrant]
     pub(crate) fn locate(&self, key: Bytes) -> Result<Located> {
-        Ok(self.engine()?.core.lock().readable()?.view.locate(key))
+        let mut core = self.engine()?.core.lock();
+        let Core { view, client, .. } = core.readable()?;
+        Ok(view.locate(client, key))
     }
 
     /// Locates the keys as of one moment.
     #[reentrant]
     pub(crate) fn locate_many(&self, keys: Vec<Bytes>) -> Result<Vec<Located>> {
         let mut core = self.engine()?.core.lock();
-        let view = &core.readable()?.view;
-        Ok(keys.into_iter().map(|key| view.locate(key)).collect())
+        let Core { view, client, .. } = core.readable()?;
+        Ok(keys.into_iter().map(|key| view.locate(client, key)).collect())
     }
 
     /// Locates the keys in the checkpoint alone, and gives its number.
     #[reentrant]
     pub(crate) fn locate_stored(&self, keys: Vec<Bytes>) -> Result<(u64, Vec<Located>)> {
-        let view = self.engine()?.core.lock().by_name()?.view.clone();
-        Ok((view.checkpoint.number, keys.iter().map(|key| view.locate_stored(key)).collect()))
+        let (view, client) =
+            (self.engine()?.core.lock().by_name()?.view.clone(), &self.ctx.client());
+        Ok((
+            view.checkpoint.number,
+            keys.iter().map(|key| view.locate_stored(client, key)).collect(),
+        ))
     }
 
     /// Whether the page belongs to a checkpoint that is still kept.

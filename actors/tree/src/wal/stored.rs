@@ -1,6 +1,10 @@
 //! The log's rows in storage, and reading them back.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use grainery::storage::Batch;
 use grainery_model::{Frame, Ledger, Millis, Mode, Records, Vector};
@@ -8,12 +12,14 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     changes::Changes,
+    fence::MOST_ROWS_PAST_THE_HEAD,
     log::{Bases, Mark},
     overlay::{Stack, StackCache},
     pins::{Lease, SavedPin},
 };
 use crate::{
     Result,
+    leaf::LeafRef,
     pages::PageList,
     shelf::{self, Kind, Shelf},
 };
@@ -21,11 +27,10 @@ use crate::{
 const PART_BYTES: usize = 1 << 20;
 const ROWS_PER_READ: u64 = 256;
 
-/// Every commit checks its tag and rewrites it, so two activations cannot both write.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Head {
     pub mode: Mode,
-    /// The last row of the log.
+    /// The log goes at least this far.
     pub position: u64,
 }
 
@@ -70,6 +75,9 @@ pub(super) struct Checkpoint {
     pub dead_from: Millis,
     #[serde(skip)]
     pub cache: StackCache,
+    /// Each page's leaf, once a read has referred to it.
+    #[serde(skip)]
+    pub leaves: OnceLock<Box<[OnceLock<LeafRef>]>>,
 }
 
 /// One row of the log.
@@ -106,6 +114,13 @@ impl Shelf {
             ledger.vector = bases.latest().share(&ledger.vector);
         }
         Ok(found.map(Arc::new))
+    }
+
+    /// Where the log ends, given a position that it is known to reach.
+    pub(super) async fn last_row(&self, known: u64) -> Result<u64> {
+        let (from, to) = (self.key(Kind::Log, &[known + 1]), self.key(Kind::Log, &[u64::MAX]));
+        let later = self.store.scan(&from, &to, MOST_ROWS_PAST_THE_HEAD as usize).await?;
+        Ok(later.last().map_or(known, |(key, _)| shelf::numbers::<1>(key)[0]))
     }
 
     /// The rows at these positions, every one of which must be there.

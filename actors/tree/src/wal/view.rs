@@ -1,17 +1,19 @@
 //! A tree as of one position of its log: a checkpoint's pages, and the changes since.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt, stream};
+use grainery::Client;
 use grainery_model::{KeyRange, Millis, Mode, Patch};
 use parking_lot::RwLock;
 
 use super::{Located, changes::Changes, overlay::Stack, stored::Checkpoint};
-use crate::{Result, TreeError, pages::PageRef, shelf::Shelf, snapshot::Piece};
+use crate::{Result, TreeError, leaf::Leaf, pages::PageRef, shelf::Shelf, snapshot::Piece};
 
 /// What a version takes in a page besides its key and value.
 const VERSION_BYTES: usize = 16;
+const MEASURED_CHANGES: usize = 16_384;
 const LARGE_ROW_BYTES: u64 = 32 << 10;
 
 #[derive(Clone)]
@@ -37,14 +39,19 @@ impl View {
     }
 
     /// Where the checkpoint has the key.
-    pub fn locate_stored(&self, key: &[u8]) -> Located {
+    pub fn locate_stored(&self, client: &Client, key: &[u8]) -> Located {
+        let Checkpoint { pages, leaves, .. } = &*self.checkpoint;
         let overlays = self.checkpoint.stack_at(key).map(|stack| stack.candidates(key));
-        let page = self.page(key).map(|page| page.id);
-        Located { overlays: overlays.unwrap_or_default(), page, patch: None }
+        let index = pages.route(key);
+        let page = pages.get(index).map(|page| page.id);
+        let leaves = leaves.get_or_init(|| pages.iter().map(|_| OnceLock::new()).collect());
+        let leaf =
+            page.map(|page| leaves[index].get_or_init(|| client.grain::<Leaf>(page.0)).clone());
+        Located { overlays: overlays.unwrap_or_default(), page, leaf, patch: None }
     }
 
-    pub fn locate(&self, key: Bytes) -> Located {
-        let stored = self.locate_stored(&key);
+    pub fn locate(&self, client: &Client, key: Bytes) -> Located {
+        let stored = self.locate_stored(client, &key);
         let patch = self.changes.read().get(key, self.position);
         Located { patch: patch.map(|patch| patch.onto(&self.checkpoint.ledger.vector)), ..stored }
     }
@@ -168,10 +175,11 @@ impl View {
         let pages = self.checkpoint.pages.overlapping(range).chain(overlays);
         let changes = self.changes.read();
         // A change among a page's keys is more likely to replace a row than to add one.
-        let added = changes.range(range, self.position).filter_map(|(key, patch)| {
+        let step = changes.key_count() / MEASURED_CHANGES + 1;
+        let added = changes.every(step, range, self.position).filter_map(|(key, patch)| {
             let is_new =
                 self.page(key).is_none_or(|page| !(&page.first..=&page.last).contains(&key));
-            is_new.then(|| (1, packed_size(key, &patch) as u64))
+            is_new.then(|| (step as u64, (step * packed_size(key, &patch)) as u64))
         });
         let parts = pages.map(|page| (page.rows, page.bytes)).chain(added);
         parts.fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1))

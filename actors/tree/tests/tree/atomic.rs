@@ -114,3 +114,16 @@ async fn prepared_increments_count_once_at_their_commit(sim: Sim) -> Outcome {
     assert_eq!(contents(&tree).await?, ["from=-5", "to=6"]);
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_prepare_never_clears_an_increment_that_is_yet_to_commit(sim: Sim) -> Outcome {
+    let (_cluster, tree) = site(&sim, small(Mode::PnCounter)).await?;
+    let mut transaction = tree.begin();
+    transaction
+        .prepare([Write::increment("n", 1).ttl(Duration::ZERO), Write::increment("n", 10)])
+        .await?;
+    tree.increment("n", 100).await?;
+    transaction.commit().await?;
+    assert_eq!(tree.counter("n").await?, Some(111));
+    Ok(())
+}

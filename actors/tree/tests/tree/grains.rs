@@ -207,3 +207,18 @@ async fn a_large_value_is_not_rewritten_for_its_neighbours(sim: Sim) -> Outcome 
     assert_eq!(contents(&tree).await?, ["a=small", "a\0=next"]);
     Ok(())
 }
+
+#[sim::test(seeds = 2)]
+async fn the_log_is_found_whole_after_a_crash_however_far_it_is_past_its_head(sim: Sim) -> Outcome {
+    let (cluster, tree) = other_site(&sim, TreeOptions::default()).await?;
+    let mut written = 0;
+    for count in [1, 2, 63, 64, 65, 66] {
+        for n in written..written + count {
+            tree.put(key(n), "x").await?;
+        }
+        written += count;
+        cluster.restart_all().await?;
+        assert_eq!(contents(&tree).await?, loaded(0..written, "x"));
+    }
+    Ok(())
+}

@@ -152,6 +152,7 @@ async fn rows_put_back_under_a_running_silo_end_its_origin(sim: Sim) -> Outcome 
     assert_eq!(tree.stats().await?.origin, origin, "a new activation alone keeps it");
 
     let mut batch = grainery::storage::Batch::new(grainery::storage::ETag(1));
+    batch.writes.extend(stored(&cluster, "tree/").await?.into_iter().map(|(key, _)| (key, None)));
     batch.writes.extend(copy.into_iter().map(|(key, value)| (key, Some(value))));
     cluster.storage().commit(batch).await?;
     tree.put("k", "3").await?;
