@@ -60,7 +60,7 @@ pub struct Push {
     pub floor: Vector,
     /// Whether the sender is offering other sites' records as well as its own.
     pub relaying: bool,
-    /// The sender has just started or been re-seeded, so pushes to it need not back off.
+    /// The sender has just started, reconnected or been re-seeded, so pushes to it need not wait.
     pub greeting: bool,
 }
 

@@ -123,7 +123,10 @@ impl Coordinator {
         self.run.update(|stored| *stored = run).await?;
         self.tell_watchers();
         if !self.run.status.phase.is_running() {
-            self.failed_at = (self.run.status.phase == Phase::Failed).then(Instant::now);
+            // After an outage, the source's next push shows that it is worth trying again.
+            let is_lasting = |error: &&ReplicationError| !self.site.classifier.is_transient(error);
+            let lasting = self.run.status.last_error.as_ref().filter(is_lasting);
+            self.failed_at = lasting.map(|_| Instant::now());
             if let Some(timer) = self.phase_timer.take() {
                 timer.cancel();
             }

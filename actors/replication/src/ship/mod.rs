@@ -53,7 +53,7 @@ impl Shipper {
     #[one_way]
     pub(crate) fn wake(&mut self) {}
 
-    /// The peer has started or been re-seeded, so any backoff is needless.
+    /// The peer has started, reconnected or been re-seeded, so any backoff is needless.
     #[one_way]
     pub(crate) fn peer_is_back(&mut self) {
         self.signal(Signal::PeerIsBack);

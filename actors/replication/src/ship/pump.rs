@@ -53,6 +53,8 @@ pub(super) struct Pump {
     flights: FuturesOrdered<BoxFuture<'static, Answer>>,
     heartbeat_at: Instant,
     greeting: bool,
+    /// Whether the last heartbeat went unanswered.
+    is_cut_off: bool,
 
     signals: mpsc::Receiver<Signal>,
     waiters: Vec<(Vector, Promise<()>)>,
@@ -86,6 +88,7 @@ impl Pump {
             flights: FuturesOrdered::new(),
             heartbeat_at: Instant::now(),
             greeting: true,
+            is_cut_off: false,
             signals,
             waiters: Vec::new(),
             reports,
@@ -205,8 +208,14 @@ impl Pump {
 
     async fn heartbeat(&mut self, floor: Vector) -> Result<()> {
         let announced = self.relay.offered(&floor);
-        let ack = self.send(Bytes::new(), 0, floor).await?;
+        let ack = self.send(Bytes::new(), 0, floor).await;
+        let was_cut_off = std::mem::replace(&mut self.is_cut_off, ack.is_err());
+        let ack = ack?;
         self.window.resume(ack.vector.clone());
+        if was_cut_off {
+            // The peer's pushes to this site are probably backing off too.
+            self.greet();
+        }
         self.heard(&ack);
         if !self.local.covers(&ack.vector.only(self.site.trees.site_id())) {
             self.guard_against_rollback(&ack.vector).await?;
@@ -280,9 +289,8 @@ impl Pump {
         match signal {
             Signal::PeerIsBack => self.pace.recovered(),
             Signal::Greet => {
-                self.greeting = true;
                 self.pace.recovered();
-                self.window.stop();
+                self.greet();
             }
             Signal::Await(vector, waiter) => {
                 self.waiters.retain(|(_, waiter)| !waiter.is_abandoned());
@@ -292,6 +300,12 @@ impl Pump {
                 self.waiters.push((vector, waiter));
             }
         }
+    }
+
+    /// Has the next push be a heartbeat that ends the peer's backoff.
+    fn greet(&mut self) {
+        self.greeting = true;
+        self.window.stop();
     }
 
     fn stumble(&mut self, error: ReplicationError) {

@@ -313,3 +313,19 @@ async fn the_phase_timer_restarts_work_that_could_not_even_fail(sim: Sim) -> Out
     assert_eq!(b.activations(&grains::coordinator(T)), 1);
     Ok(())
 }
+
+#[sim::test(seeds = 2)]
+async fn a_bootstrap_that_an_outage_failed_starts_again_once_its_source_is_back(
+    sim: Sim,
+) -> Outcome {
+    let (sites, tap) =
+        mid_drain(&sim, pair(&sim).options(|options| options.seed_threshold = 1)).await?;
+    sites.cluster("a").power_cut();
+    tap.open();
+    assert!(sites.replicator("b").wait_for_bootstrap(T).await.unwrap_err().is_transient());
+    sites.cluster("a").restart_all().await?;
+    sites.status("a").await?;
+    sim.advance(2 * SECOND).await;
+    assert_eq!(contents(&sites.t("b")).await?.len(), 200);
+    Ok(())
+}

@@ -340,3 +340,19 @@ async fn the_log_is_kept_for_a_slow_peer_and_trimmed_once_it_has_caught_up(sim: 
     assert_eq!(stats.floor, stats.vector);
     Ok(())
 }
+
+#[sim::test(seeds = 4)]
+async fn once_one_direction_is_back_after_a_partition_so_is_the_other(sim: Sim) -> Outcome {
+    let (sites, tap) = unshipped(pair(&sim)).await?;
+    load(&sites.t("a"), 0..1).await?;
+    load(&sites.t("b"), 1..2).await?;
+    sim.advance(2 * MINUTE).await;
+    tap.open();
+    tap.take_sent();
+    sim.until(MINUTE, async || !tap.take_sent().is_empty()).await?;
+    sim.advance(200 * MS).await;
+    for site in ["a", "b"] {
+        assert_eq!(contents(&sites.t(site)).await?.len(), 2);
+    }
+    Ok(())
+}
