@@ -105,7 +105,8 @@ impl Registry {
         let book = self.book();
         match book.read(tx).await? {
             Some(decision) if book.has_lapsed(decision.made) => Ok(TxStatus::Indeterminate),
-            Some(decision) => Ok(decision.outcome.into()),
+            // The row can be read a moment before the log shows the writes, and this waits for that.
+            Some(decision) => self.decide(tx, decision.outcome).await,
             None if tx.began.after(book.options.transaction_timeout) <= book.now => {
                 self.decide(tx, Outcome::Abort).await
             }

@@ -102,6 +102,10 @@ impl Chronicle<'_> {
             .any(|it| it.place.site == site && matches!(it.fact, Fact::Rewound { .. }))
     }
 
+    pub fn is_ever_forked(&self, site: usize) -> bool {
+        self.upheavals.iter().any(|it| it.place.site == site && matches!(it.fact, Fact::Forked))
+    }
+
     /// The records that came through a log, which all but restores do.
     pub fn logged(&self) -> impl Iterator<Item = &Record> {
         self.records.iter().filter(|record| !record.is_restore)

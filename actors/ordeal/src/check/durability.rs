@@ -37,39 +37,62 @@ struct Request<'a> {
     is_owed: bool,
 }
 
-/// Deletes look alike, so each stored write is put down to the fitting request that is most urgent.
-/// If that leaves a request or a write over, so would any other pairing.
+/// Deletes look alike, so writes cannot simply be looked up. There must be a pairing that uses every
+/// request that is owed, and one that uses every write. It then follows that one pairing does both.
 fn every_write_is_stored_once(chronicle: &Chronicle<'_>) -> Verdict {
-    let mut requests: Vec<_> =
-        chronicle.sightings.iter().flat_map(|call| requests(chronicle, call)).collect();
     let skew = chronicle.scenario.faults.skew();
-    let writes: Vec<_> = chronicle
+    let requests: Vec<_> =
+        chronicle.sightings.iter().flat_map(|call| requests(chronicle, call)).collect();
+    let mut writes: Vec<_> = chronicle
         .logged()
         .flat_map(|record| record.effects.iter().map(move |effect| (record, &**effect)))
         .collect();
-    requests.sort_by_key(|request| request.deadline);
 
-    let mut owed: Vec<_> = requests.iter().filter(|request| request.is_owed).collect();
-    for (record, effect) in &writes {
-        take_first(&mut owed, record, effect, skew);
-    }
-    if let Some(Request { call, cell, verb, .. }) = owed.first() {
+    let owed: Vec<_> = requests.iter().filter(|request| request.is_owed).collect();
+    if let Some(Request { call, cell, verb, .. }) =
+        unpaired(&owed, &writes, |request, write| request.fits(*write, skew))
+    {
         return Err(format!("{verb:?} of {cell:?} was acknowledged but not stored, {call}"));
     }
 
-    let mut open: Vec<_> = requests.iter().collect();
-    for (record, effect) in writes {
-        let is_dead = || {
-            chronicle.value(&effect.cell, &record.seen, record.stored.time.after(skew)).is_none()
-        };
-        let may_be_a_reap = effect.verb == Verb::Remove && is_dead();
-        ensure!(
-            may_be_a_reap || take_first(&mut open, record, effect, skew),
-            "{effect:?} was stored at tick {}, though it was refused, made before or never asked for",
-            record.stored.tick,
-        );
+    // Removing what is dead already is a reap, which nobody has to ask for.
+    writes.retain(|(record, effect)| {
+        effect.verb != Verb::Remove
+            || chronicle.value(&effect.cell, &record.seen, record.stored.time.after(skew)).is_some()
+    });
+    let stray = unpaired(&writes, &requests, |write, request| request.fits(*write, skew));
+    stray.map_or(Ok(()), |(_, effect)| {
+        Err(format!("{effect:?} was refused, made before or never asked for"))
+    })
+}
+
+/// One of `all` that is left over when as many as possible have a partner of their own.
+fn unpaired<'a, A, B>(
+    all: &'a [A],
+    partners: &[B],
+    fits: impl Fn(&A, &B) -> bool,
+) -> Option<&'a A> {
+    fn place(
+        one: usize,
+        choices: &[Vec<usize>],
+        taken_by: &mut [Option<usize>],
+        tried: &mut [bool],
+    ) -> bool {
+        choices[one].iter().any(|&partner| {
+            let is_free = !std::mem::replace(&mut tried[partner], true)
+                && taken_by[partner].is_none_or(|rival| place(rival, choices, taken_by, tried));
+            if is_free {
+                taken_by[partner] = Some(one);
+            }
+            is_free
+        })
     }
-    Ok(())
+    let choices = |one| (0..partners.len()).filter(|at| fits(one, &partners[*at])).collect();
+    let choices: Vec<_> = all.iter().map(choices).collect();
+    let mut taken_by = vec![None; partners.len()];
+    let is_left =
+        |one: &usize| !place(*one, &choices, &mut taken_by, &mut vec![false; partners.len()]);
+    (0..all.len()).find(is_left).map(|one| &all[one])
 }
 
 fn requests<'a>(chronicle: &Chronicle<'_>, call: &'a Sighting) -> Vec<Request<'a>> {
@@ -85,7 +108,13 @@ fn requests<'a>(chronicle: &Chronicle<'_>, call: &'a Sighting) -> Vec<Request<'a
                 let is_owed = *fate == Fate::Acknowledged && is_needed;
                 Request { call, cell, verb: verb.clone(), ttl: *ttl, deadline, is_owed }
             };
-            intents.iter().map(request).collect()
+            // It may also have forgotten a commit that its caller is still trying to make.
+            let again = intents.iter().filter(|_| chronicle.is_rewound_during(call)).map(request);
+            intents
+                .iter()
+                .map(request)
+                .chain(again.map(|again| Request { is_owed: false, ..again }))
+                .collect()
         }
         Fact::Cleared { cells, fate, .. } => {
             let (verb, deadline) = (Verb::erasing(chronicle.mode()), deadline(*fate));
@@ -103,20 +132,14 @@ fn requests<'a>(chronicle: &Chronicle<'_>, call: &'a Sighting) -> Vec<Request<'a
     }
 }
 
-fn take_first(
-    requests: &mut Vec<&Request<'_>>,
-    record: &Record,
-    effect: &Effect,
-    skew: Duration,
-) -> bool {
-    let fits = |request: &&Request<'_>| {
-        let Request { call, cell, verb, ttl, deadline, .. } = request;
-        (call.place.site, *cell, verb) == (record.site, &effect.cell, &effect.verb)
-            && (call.began.tick..=*deadline).contains(&record.stored.tick)
+impl Request<'_> {
+    fn fits(&self, (record, effect): (&Record, &Effect), skew: Duration) -> bool {
+        let Self { call, cell, verb, ttl, deadline, .. } = self;
+        (call.began.tick..=*deadline).contains(&record.stored.tick)
+            && (call.place.site, *cell, verb) == (record.site, &effect.cell, &effect.verb)
             && ttl.map_or(effect.expires == Millis::NEVER, |ttl| {
                 let clock = clock(call, skew);
                 (clock.start().after(ttl)..=clock.end().after(ttl)).contains(&effect.expires)
             })
-    };
-    requests.iter().position(fits).map(|at| requests.remove(at)).is_some()
+    }
 }

@@ -8,6 +8,9 @@ use crate::evidence::Fact;
 pub(super) fn check(chronicle: &Chronicle<'_>) -> Verdict {
     for sighting in &chronicle.sightings {
         match &sighting.fact {
+            // A stale second activation finds that its rival has deleted pages.
+            Fact::Failed(TreeError::Format(_)) if chronicle.is_ever_forked(sighting.place.site) => {
+            }
             Fact::Failed(error) => ensure!(can_come_of_a_fault(error), "\"{error}\", {sighting}"),
             Fact::Differed { peer } => {
                 return Err(format!(
