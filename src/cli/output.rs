@@ -71,16 +71,21 @@ pub enum Unit {
     Rows,
 }
 
+impl Unit {
+    fn template(self, has_total: bool) -> &'static str {
+        match (self, has_total) {
+            (Self::Bytes, false) => "{spinner} {msg} {bytes}, {bytes_per_sec}",
+            (Self::Rows, false) => "{spinner} {msg} {human_pos}, {rate}/s",
+            (Self::Bytes, true) => "{msg} {bar:24} {bytes} of {total_bytes}, {bytes_per_sec}{left}",
+            (Self::Rows, true) => "{msg} {bar:24} {human_pos} of {human_len}, {rate}/s{left}",
+        }
+    }
+}
+
 /// A bar with a rate and the time left. It is drawn only on a terminal, and vanishes when dropped.
 pub fn progress(doing: &'static str, unit: Unit, total: Option<u64>) -> ProgressBar {
-    let template = match (unit, total) {
-        (Unit::Bytes, None) => "{spinner} {msg} {bytes}, {bytes_per_sec}",
-        (Unit::Rows, None) => "{spinner} {msg} {human_pos}, {rate}/s",
-        (Unit::Bytes, _) => "{msg} {bar:24} {bytes} of {total_bytes}, {bytes_per_sec}{left}",
-        (Unit::Rows, _) => "{msg} {bar:24} {human_pos} of {human_len}, {rate}/s{left}",
-    };
-    let bar = styled(doing, template);
-    bar.set_length(total.unwrap_or_default());
+    let bar = styled(doing, unit.template(total.is_some()));
+    total.inspect(|total| bar.set_length(*total));
     bar
 }
 
@@ -95,10 +100,18 @@ pub fn keep_waiting(bar: &ProgressBar, doing: &'static str) {
     bar.set_message(doing);
 }
 
-/// Moves a bar whose total is an estimate, which the position may pass.
-pub fn advance(bar: &ProgressBar, position: u64) {
-    bar.set_length(bar.length().unwrap_or_default().max(position));
+/// Moves a bar that began with no total. The estimate is 0 until it is known, and may be passed.
+pub fn advance(bar: &ProgressBar, unit: Unit, position: u64, estimate: u64) {
+    let was_unknown = bar.length().is_none();
     bar.set_position(position);
+    if estimate > 0 {
+        bar.set_length(estimate.max(position));
+        if was_unknown {
+            bar.set_style(style(unit.template(true)));
+            // What was done before anyone looked says nothing of the rate.
+            bar.reset_eta();
+        }
+    }
 }
 
 fn styled(doing: &'static str, template: &str) -> ProgressBar {

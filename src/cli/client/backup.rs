@@ -86,15 +86,15 @@ impl Backup {
         mut out: impl Write,
         unwritable: impl Fn(io::Error) -> Error,
     ) -> Result<u64> {
-        let bar = output::progress("Backing up", Unit::Bytes, Some(0));
+        let bar = output::progress("Backing up", Unit::Bytes, None);
         let (mut parts, mut start) = (site.tree(&self.tree).backup().await?, Vec::new());
         while let Some(part) = parts.try_next().await? {
             out.write_all(&part).map_err(&unwritable)?;
             if start.len() < DESCRIPTION_BYTES {
                 start.extend_from_slice(&part);
-                bar.set_length(estimate_backup_size(&start).unwrap_or_default());
             }
-            output::advance(&bar, bar.position() + part.len() as u64);
+            let estimate = estimate_backup_size(&start).unwrap_or_default();
+            output::advance(&bar, Unit::Bytes, bar.position() + part.len() as u64, estimate);
         }
         out.flush().map_err(&unwritable)?;
         Ok(bar.position())

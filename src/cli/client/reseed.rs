@@ -58,7 +58,7 @@ impl Reseed {
 
     /// Gives the number of rows that were seeded.
     async fn follow(&self, site: &Connection) -> Result<u64> {
-        let bar = output::progress("Re-seeding", Unit::Rows, Some(0));
+        let bar = output::progress("Re-seeding", Unit::Rows, None);
         loop {
             let status = self.status(site).await?;
             let is_in = |phase: Phase| status.phase == phase.to_string();
@@ -67,11 +67,10 @@ impl Reseed {
             } else if status.source.is_none() {
                 fail!("the re-seed failed: {}", printable(status.error()));
             }
+            output::advance(&bar, Unit::Rows, status.seeded_rows, status.expected_rows);
             if is_in(Phase::IncrementalHandoff) {
                 output::keep_waiting(&bar, "Merging the snapshot into the tree");
             }
-            bar.set_length(status.expected_rows);
-            output::advance(&bar, status.seeded_rows);
             sleep(POLL).await;
         }
     }

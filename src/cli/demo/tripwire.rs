@@ -44,7 +44,7 @@ impl Tripwire {
     }
 
     pub fn bar(&self) -> &ProgressBar {
-        self.bar.get_or_init(|| output::progress("Bootstrapping", Unit::Rows, Some(0)))
+        self.bar.get_or_init(|| output::progress("Bootstrapping", Unit::Rows, None))
     }
 
     /// Waits until the drain is held, and gives the rows that it has staged.
@@ -81,8 +81,7 @@ impl Applier for Watched {
             // One at a time until then, or a group of them could carry it to the end.
             let at_once = if tripped.initialized() { chunks.len() } else { chunks.len().min(1) };
             let staged = self.inner.stage(node, tree, chunks.drain(..at_once).collect()).await?;
-            self.wire.bar().set_length(staged.export.rows);
-            output::advance(self.wire.bar(), staged.rows);
+            output::advance(self.wire.bar(), Unit::Rows, staged.rows, staged.export.rows);
             if 2 * staged.rows >= staged.export.rows && tripped.set(staged.rows).is_ok() {
                 // Only the death of this silo ends this.
                 std::future::pending::<()>().await;

@@ -41,7 +41,7 @@ pub struct Serve {
     /// The configuration file, or a site's directory as `init` wrote it
     #[arg(short, long, value_name = "FILE")]
     config: PathBuf,
-    /// Use this in place of `listen`, so that a cluster's silos can share one file
+    /// Use this in place of `listen`, so that silos can share one file
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
     /// Use this in place of `metrics_listen`
