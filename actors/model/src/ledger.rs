@@ -156,7 +156,7 @@ impl Ledger {
         held.insert(at, prepared);
     }
 
-    /// Takes in another site's ledger. Prepares merge by the rule of [`Row::merge`](crate::Row::merge).
+    /// Takes in another site's ledger. Prepares merge as [rows do](crate::Row::merge).
     pub fn merge(&mut self, theirs: &Self) {
         self.prepared.retain(|tx, mine| {
             let shared = theirs.prepared.get(tx).map_or(&[][..], Vec::as_slice);

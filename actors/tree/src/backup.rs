@@ -1,4 +1,4 @@
-//! The backup file: a signature, then an export's description and its chunks, each after its length.
+//! The backup file: a signature, then an export's description and chunks, each after its length.
 
 use std::{io, pin::pin, sync::Arc};
 

@@ -133,7 +133,7 @@ impl Registry {
             book.shelf.store = self.ctx.client().store();
             self.ctx.spawn(async move {
                 if let Err(error) = book.prune().await {
-                    tracing::debug!(tree = book.shelf.tree, %error, "old decisions were not pruned");
+                    tracing::debug!(tree = book.shelf.tree, %error, "outcomes were not pruned");
                 }
             });
         }

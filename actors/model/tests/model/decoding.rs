@@ -125,7 +125,8 @@ proptest! {
                     let at = at.index(body.len() + 1);
                     body.splice(at..body.len().min(at + removed), new.iter().copied());
                 }
-                prop_assert!(!matches!(exercise(&reseal(&sample, 1, &body)), Err(FormatError::Newer { .. })), "{splices:?}");
+                let outcome = exercise(&reseal(&sample, 1, &body));
+                prop_assert!(!matches!(outcome, Err(FormatError::Newer { .. })), "{splices:?}");
             }
         }
     }
@@ -134,7 +135,8 @@ proptest! {
     fn a_newer_version_is_refused_as_such(history in histories()) {
         for sample in samples(&history) {
             let refusal = exercise(&reseal(&sample, 2, &sample[3..sample.len() - 4]));
-            prop_assert!(matches!(refusal, Err(FormatError::Newer { found: 2, known: 1, .. })), "{refusal:?}");
+            let is_named = matches!(refusal, Err(FormatError::Newer { found: 2, known: 1, .. }));
+            prop_assert!(is_named, "{refusal:?}");
         }
     }
 }

@@ -9,7 +9,9 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn merging_is_commutative_associative_and_idempotent(History { sites: [a, b, c], .. } in histories()) {
+    fn merging_is_commutative_associative_and_idempotent(
+        History { sites: [a, b, c], .. } in histories(),
+    ) {
         prop_assert_eq!(a.merge(&b).state(), b.merge(&a).state());
         prop_assert_eq!(a.merge(&b).merge(&c).state(), a.merge(&b.merge(&c)).state());
         prop_assert_eq!(a.merge(&a).state(), a.state());
@@ -19,11 +21,12 @@ proptest! {
     fn a_vector_that_shares_a_base_behaves_as_one_that_does_not(numbers: [[Option<u8>; 4]; 3]) {
         let [base, a, b] = numbers.map(|numbers| -> Vector {
             let origins = (0..).map(|incarnation| Origin { site: SiteId(0), incarnation });
-            origins.zip(numbers).filter_map(|(origin, seq)| Some((origin, u64::from(seq? % 3)))).collect()
+            origins.zip(numbers.map(|seq| u64::from(seq.unwrap_or(0) % 3))).collect()
         });
         let base = Base::from(base);
         let highest: Vector = a.iter().chain(b.iter()).collect();
-        for (mut left, right) in [(base.share(&a), base.share(&b)), (base.share(&a), b.clone()), (a.clone(), base.share(&b))] {
+        let lefts = [base.share(&a), base.share(&a), a.clone()];
+        for (mut left, right) in lefts.into_iter().zip([base.share(&b), b.clone(), base.share(&b)]) {
             prop_assert_eq!((&left, left.covers(&right)), (&a, highest == a));
             left.join(&right);
             prop_assert_eq!(&left, &highest);
@@ -61,7 +64,9 @@ proptest! {
         for frames in newer.chunks(run) {
             let mut patches = BTreeMap::<_, Patch>::new();
             for frame in frames {
-                site.ledger.apply(frame, |op, stamp| patches.entry(op.key.clone()).or_default().record(mode, op, stamp));
+                site.ledger.apply(frame, |op, stamp| {
+                    patches.entry(op.key.clone()).or_default().record(mode, op, stamp);
+                });
             }
             for (key, later) in patches {
                 let earlier = joined.remove(&key).unwrap_or_default();

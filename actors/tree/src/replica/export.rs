@@ -66,6 +66,7 @@ impl Exporter {
                 shelf::decode_note(&position).map_err(|error| error.of("the cursor".into()))?
             }
         };
+        let cursor = Cursor { prepares_left: cursor.prepares_left.min(lease.prepares), ..cursor };
         let mut exporter = Self {
             ranges: export.stored_ranges().into_iter().rev().collect(),
             export,
@@ -181,7 +182,8 @@ impl Exporter {
             cursor.end.get_or_insert(batch.vector);
         }
         // The rows and the tail so far are a true state of the source even if the rest is trimmed.
-        Ok(batch.fell_off || cursor.end.as_ref().is_some_and(|end| cursor.sent.vector.covers(end)))
+        Ok(batch.count == 0
+            || cursor.end.as_ref().is_some_and(|end| cursor.sent.vector.covers(end)))
     }
 }
 

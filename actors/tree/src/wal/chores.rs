@@ -95,7 +95,7 @@ impl Engine {
                 pause = FIRST_PAUSE;
                 continue;
             };
-            tracing::warn!(tree = self.shelf.tree, %error, "a checkpoint failed, and will be tried again");
+            tracing::warn!(tree = self.shelf.tree, %error, "a checkpoint failed");
             if self.core.lock().chores.is_empty() {
                 let _ = timeout(pause, self.wake_folder.notified()).await;
                 pause = LONGEST_PAUSE.min(pause * 2);

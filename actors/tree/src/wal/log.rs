@@ -47,7 +47,7 @@ pub(super) mod compactly {
     }
 }
 
-/// What the rows' vectors are stored as differences from, each with the first position that uses it.
+/// What rows' vectors are stored as differences from, each with the first position to use it.
 /// Each restart adds an origin, and this keeps the old ones out of every row.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Bases(Vec<(u64, Base)>);

@@ -178,8 +178,8 @@ impl Wal {
         })
     }
 
-    /// Ends a transaction that has prepares here, and stores its outcome in the same commit. With no
-    /// wish, it has an outcome already and they are only dropped.
+    /// Ends a transaction that has prepares here, and stores its outcome in the same commit. With
+    /// no wish, it has an outcome already and they are only dropped.
     #[reentrant]
     pub(crate) fn settle(
         &self,

@@ -118,7 +118,7 @@ impl Engine {
                 }
                 Err(_) if self.core.lock().log.start.position >= positions.start => {}
                 Err(error @ TreeError::Format(_)) => {
-                    tracing::error!(%error, "the log is trimmed past the damage; peers will re-seed");
+                    tracing::error!(%error, "the log is trimmed past this; peers will re-seed");
                     self.with(|core| core.condemned = core.condemned.max(positions.start));
                     return Err(error);
                 }

@@ -19,7 +19,7 @@ const TICK: Duration = Duration::from_secs(1);
 /// Fewer changes than this cost readers and restarts too little to be worth a checkpoint.
 const LEAST_IDLE_WEIGHT: usize = 1 << 20;
 /// A pause is used for a checkpoint only if that rewrites at most this much for each byte changed.
-const MOST_IDLE_AMPLIFICATION: u64 = 4;
+const MOST_IDLE_AMPLIFICATION: u64 = 8;
 /// Writers count as calm if they would take this long to log `checkpoint_bytes`.
 const CALM_TICKS_PER_CHECKPOINT: usize = 64;
 
@@ -87,7 +87,7 @@ impl Engine {
             }
             for (tx, _) in overdue {
                 if let Err(error) = registry.decide(tx, Outcome::Abort).await {
-                    tracing::debug!(tree = self.shelf.tree, %tx, %error, "a transaction is overdue");
+                    tracing::debug!(tree = self.shelf.tree, %tx, %error, "an abort failed");
                     break;
                 }
             }
@@ -103,7 +103,7 @@ impl Engine {
                 Replica::open(&self.ctx.client(), &self.shelf.tree)?.reap(Vec::new()).await
             };
             if has_dead_rows && let Err(error) = reap.await {
-                tracing::warn!(tree = self.shelf.tree, %error, "reaping failed, and will be tried again");
+                tracing::warn!(tree = self.shelf.tree, %error, "reaping failed");
             }
         }
     }

@@ -54,7 +54,7 @@ async fn a_transaction_whose_caller_is_gone_is_aborted(sim: Sim) -> Outcome {
     let (cluster, tree) = site(&sim, small(Mode::Lww)).await?;
     let mut transaction = tree.begin();
     transaction.prepare(puts(0..5, "x")).await?;
-    cluster.kill(cluster.silo_of(&wal()).unwrap());
+    cluster.kill(cluster.silo_of(wal()).unwrap());
     tree.stats().await?;
     sim.advance(32 * SECOND).await;
     assert_eq!(tree.stats().await?.transactions, 0);
@@ -70,7 +70,7 @@ async fn a_commit_that_dies_is_seen_at_once_or_never(sim: Sim) -> Outcome {
     let mut transaction = tree.begin();
     transaction.prepare(puts(0..40, "x")).await?;
     let (id, is_stored) = (transaction.id(), sim.seed().is_multiple_of(2));
-    let hold = cluster.hold(&wal(), if is_stored { Point::AfterWrite } else { Point::BeforeWrite });
+    let hold = cluster.hold(wal(), if is_stored { Point::AfterWrite } else { Point::BeforeWrite });
     tokio::select! {
         biased;
         _ = hold.reached() => cluster.power_cut(),

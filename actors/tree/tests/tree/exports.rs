@@ -124,3 +124,21 @@ async fn an_export_ends_though_writers_outrun_the_logs_limit(sim: Sim) -> Outcom
     assert_eq!(chunks.last().unwrap().trailer.as_ref().unwrap().vector, export.vector);
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn any_cursor_is_refused_or_leads_to_an_end(sim: Sim) -> Outcome {
+    let (_source, tree) = other_site(&sim, small(Mode::Lww)).await?;
+    load(&tree, 0..20, "x").await?;
+    let id = tree.replica().open_export(ExportRequest::default()).await?.id;
+    let first = tree.replica().export(id, Bytes::new(), 1).try_next().await?.unwrap();
+    let cursor = Chunk::decode(&first)?.next;
+    let note = model::Format { name: "", magic: *b"GN", version: 1 };
+    let body = note.open(&cursor)?;
+
+    let huge_list = [0xdd, 0xff, 0xff, 0xff, 0xff];
+    for (at, new) in (0..body.len()).flat_map(|at| [(at, &[0x7f][..]), (at, &huge_list)]) {
+        let forged = note.seal(0, |out| out.extend([&body[..at], new, &body[at + 1..]].concat()));
+        assert!(tree.replica().export(id, forged, 1 << 20).take(5).count().await < 5, "{at}");
+    }
+    Ok(())
+}

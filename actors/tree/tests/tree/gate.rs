@@ -68,7 +68,7 @@ async fn saturation_past_the_wait_budget_fails_local_and_pushed_writes_alike(sim
     let (_other, peer) = other_site(&sim, gated()).await?;
     peer.put("pushed", "").await?;
     let records = peer.replica().read_log(query(&Vector::default())).await?.records;
-    cluster.disk().of_grain(&wal()).stall();
+    cluster.disk().of_grain(wal()).stall();
     let admitted = put_later(&tree, 0, 20_000);
     sim.advance(100 * MS).await;
 

@@ -12,10 +12,10 @@ async fn the_wal_replays_what_no_checkpoint_holds(sim: Sim) -> Outcome {
     load(&tree, 5..15, "logged").await?;
     let before = tree.stats().await?;
 
-    cluster.deactivate(&wal()).await?;
-    assert_eq!(cluster.silo_of(&wal()), None);
+    cluster.deactivate(wal()).await?;
+    assert_eq!(cluster.silo_of(wal()), None);
     assert_eq!(contents(&tree).await?, [loaded(0..5, "folded"), loaded(5..15, "logged")].concat());
-    assert_eq!((tree.stats().await?, cluster.activations(&wal())), (before, 2));
+    assert_eq!((tree.stats().await?, cluster.activations(wal())), (before, 2));
     Ok(())
 }
 
@@ -26,7 +26,7 @@ async fn writes_in_flight_survive_the_wal_being_moved(sim: Sim) -> Outcome {
     let moves = async {
         for silo in cluster.silos() {
             sim.advance(15 * MS).await;
-            cluster.move_to(&wal(), silo).await?;
+            cluster.move_to(wal(), silo).await?;
         }
         grainery::Result::<()>::Ok(())
     };
@@ -71,7 +71,7 @@ async fn a_write_is_neither_seen_nor_shipped_before_it_is_durable(sim: Sim) -> O
 #[sim::test(seeds = 2)]
 async fn a_write_whose_reply_is_lost_is_not_made_twice(sim: Sim) -> Outcome {
     let (cluster, tree) = site(&sim, small(Mode::PnCounter)).await?;
-    cluster.disk().of_grain(&wal()).lose_next_reply();
+    cluster.disk().of_grain(wal()).lose_next_reply();
     assert!(matches!(tree.increment("n", 1).await, Err(TreeError::MaybeWritten(_))));
     assert_eq!(tree.increment("n", 1).await?, 2);
     Ok(())
@@ -96,11 +96,11 @@ async fn a_full_disk_fails_writes_until_there_is_room(sim: Sim) -> Outcome {
 async fn two_activations_of_the_wal_lose_no_write(sim: Sim) -> Outcome {
     let (cluster, tree) = site(&sim, small(Mode::Lww)).await?;
     load(&tree, 0..20, "x").await?;
-    let home = cluster.silo_of(&wal()).unwrap();
+    let home = cluster.silo_of(wal()).unwrap();
     let away = cluster.silos().into_iter().find(|silo| *silo != home).unwrap();
-    cluster.duplicate(&wal(), away).await?;
+    cluster.duplicate(wal(), away).await?;
     let rival = Tree::open(&cluster.on(away), "t")?;
-    assert_eq!((contents(&rival).await?.len(), cluster.silos_of(&wal()).len()), (20, 2));
+    assert_eq!((contents(&rival).await?.len(), cluster.silos_of(wal()).len()), (20, 2));
 
     for n in 20..30 {
         let writer = if n % 2 == 0 { &tree } else { &rival };
@@ -118,7 +118,7 @@ async fn a_checkpoint_that_dies_leaves_the_tree_whole_and_no_page_behind(sim: Si
     load(&tree, 0..60, "old").await?;
     tree.checkpoint().await?;
     load(&tree, 0..60, "new").await?;
-    let hold = cluster.hold(&wal(), *sim.dice().pick(&[Point::BeforeWrite, Point::AfterWrite]));
+    let hold = cluster.hold(wal(), *sim.dice().pick(&[Point::BeforeWrite, Point::AfterWrite]));
     let (done, ()) = tokio::join!(tree.checkpoint(), async { cluster.kill(hold.reached().await) });
     done?;
     assert_eq!(contents(&tree).await?, loaded(0..60, "new"));
@@ -181,9 +181,9 @@ async fn the_registry_remembers_outcomes_until_they_lapse(sim: Sim) -> Outcome {
     kept.commit().await?;
     dropped.abort().await?;
 
-    cluster.deactivate(&grain("tree.registry")).await?;
+    cluster.deactivate(grain("tree.registry")).await?;
     assert_eq!(statuses().await?, [TxStatus::Committed, TxStatus::Aborted]);
-    assert_eq!(cluster.activations(&grain("tree.registry")), 2);
+    assert_eq!(cluster.activations(grain("tree.registry")), 2);
     sim.advance(61 * MINUTE).await;
     assert_eq!(statuses().await?, [TxStatus::Indeterminate; 2]);
     tree.begin().abort().await?;

@@ -28,7 +28,7 @@ async fn observers_hear_each_visible_write_once_and_in_order(sim: Sim) -> Outcom
     assert_eq!(tree.replica().reap(Vec::new()).await?, 1);
     assert_eq!(heard(), [r#"t b Put(b"2")"#]);
 
-    cluster.disk().of_grain(&wal()).fail_next_write();
+    cluster.disk().of_grain(wal()).fail_next_write();
     assert!(tree.put("lost", "").await.is_err());
     assert_eq!(heard(), [""; 0]);
     Ok(())

@@ -63,7 +63,7 @@ async fn a_scan_outlives_the_deactivation_of_every_grain(sim: Sim) -> Outcome {
 async fn a_scan_outlives_the_silo_of_the_log(sim: Sim) -> Outcome {
     undisturbed(sim, async |cluster, tree| {
         load(tree, 390..410, "new").await?;
-        cluster.kill(cluster.silo_of(&wal()).unwrap());
+        cluster.kill(cluster.silo_of(wal()).unwrap());
         Ok(())
     })
     .await
