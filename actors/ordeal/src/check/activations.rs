@@ -13,9 +13,9 @@ pub(crate) struct Activations {
     activated: u64,
     /// The number of each grain's latest activation on each silo. Later ones have higher numbers.
     numbers: BTreeMap<GrainId, BTreeMap<SiloId, u64>>,
-    /// The latest activation that has written each row.
-    writers: BTreeMap<(GrainId, String), u64>,
-    /// How many writes each activation has finished after a later one wrote the same row.
+    /// The latest activation that has written each grain's state.
+    writers: BTreeMap<GrainId, u64>,
+    /// How many writes each activation has finished after a later one wrote.
     overtaken: BTreeMap<u64, u32>,
 }
 
@@ -53,21 +53,17 @@ impl Activations {
                 let Some(&own) = self.numbers.get(grain).and_then(|silos| silos.get(&silo)) else {
                     return Ok(());
                 };
-                for key in keys
-                    .iter()
-                    .filter(|key| key.starts_with("$s/") || key.starts_with("tree/head/"))
-                {
-                    let latest = self.writers.entry((grain.clone(), key.clone())).or_default();
-                    *latest = own.max(*latest);
-                    // The first may have been made in time, and only its reply have been late.
-                    if own < *latest {
-                        let late = self.overtaken.entry(own).or_default();
-                        *late += 1;
-                        ensure!(
-                            *late < 2,
-                            "{grain} went on writing {key} on {silo} after its successor had"
-                        );
-                    }
+                // Leaves and registries write rows that nobody else does, or only if they are absent.
+                if grain.kind != "tree.wal" && !keys.iter().any(|key| key.starts_with("$s/")) {
+                    return Ok(());
+                }
+                let latest = self.writers.entry(grain.clone()).or_default();
+                *latest = own.max(*latest);
+                // The first may have been made in time, and only its reply have been late.
+                if own < *latest {
+                    let late = self.overtaken.entry(own).or_default();
+                    *late += 1;
+                    ensure!(*late < 2, "{grain} went on writing on {silo} after its successor had");
                 }
             }
             _ => {}
