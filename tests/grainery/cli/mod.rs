@@ -8,4 +8,5 @@ mod mistakes;
 mod postgres;
 mod records;
 mod server;
+mod sim;
 pub mod support;
