@@ -1,8 +1,11 @@
 //! Runs the simulation: the seeds that have failed before, and some that have not.
 
-use std::{num::NonZeroUsize, thread};
+use std::{num::NonZeroUsize, thread, time::Duration};
 
 use grainery_ordeal::{Seeds, Sweep, Trial};
+use grainery_runtime::GrainId;
+use grainery_sim::{Point, Sim};
+use grainery_tree::{Tree, Trees, TxStatus, Write};
 
 fn sweep(seeds: &str, threads: NonZeroUsize) -> (String, Option<String>) {
     let (seeds, replay) = (seeds.parse().unwrap(), "grainery sim --seeds".into());
@@ -55,4 +58,29 @@ fn seeds_are_a_range_or_one_seed() {
     for bad in ["", "8..5", "5..5", "5..", "-1", "five", "5..=8", "18446744073709551615"] {
         assert!(bad.parse::<Seeds>().unwrap_err().to_string().contains("0..100"), "{bad}");
     }
+}
+
+/// Seed 7136, staged: the decision's row is stored, but the log has yet to hear so.
+#[grainery_sim::test(seeds = 2)]
+async fn a_transaction_that_is_said_to_be_committed_can_be_read(sim: Sim) {
+    let cluster = sim.cluster().with(|silo| Trees::new("a").install(silo)).start().await.unwrap();
+    let tree = Tree::open(&cluster.client(), "t").unwrap();
+    let mut transaction = tree.begin();
+    transaction.prepare([Write::put("key", "value")]).await.unwrap();
+    let id = transaction.id();
+
+    let hold =
+        cluster.hold(GrainId { kind: "tree.wal".into(), key: "t".into() }, Point::AfterWrite);
+    let commit = tokio::spawn(transaction.commit());
+    hold.reached().await;
+    let read = async {
+        assert_eq!(tree.transaction_status(id).await, Ok(TxStatus::Committed));
+        assert_eq!(tree.get("key").await, Ok(Some("value".into())));
+    };
+    let release = async {
+        sim.advance(Duration::from_secs(1)).await;
+        hold.release();
+    };
+    tokio::join!(read, release);
+    assert_eq!(commit.await.unwrap(), Ok(()));
 }
