@@ -20,9 +20,10 @@ const SMALL: &[Writer] = &Writer::small(10);
 const LARGEST: &[Writer] =
     &[SMALL[0], SMALL[1], Writer::new(Shape::Atomic, MAX_VALUE_BYTES, 2, 500)];
 
+/// The log holds what is written during a bootstrap, or one would follow another with no pause.
 fn plans() -> [Plan; 2] {
     Plan::pair().map(|mut plan| {
-        plan.small_limits = true;
+        plan.log_bytes = Some(128 << 20);
         plan
     })
 }

@@ -39,7 +39,7 @@ async fn memory_and_disk_level_off() {
     plan::serve_if_child().await;
     let directories = [tempdir().unwrap(), tempdir().unwrap()];
     let [mut a, mut b] = Plan::pair();
-    (a.small_limits, b.small_limits) = (true, true);
+    [a.log_bytes, b.log_bytes] = [Some(16 << 20); 2];
     let mut steady = Site::on_disk(a, directories[0].path().into()).await;
     let mut visitor = Site::on_disk(b, directories[1].path().into()).await;
     let archive = Archive::write(&steady.connect().await, 20_000).await;

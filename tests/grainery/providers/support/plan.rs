@@ -44,8 +44,8 @@ pub struct Plan {
     pub site: String,
     pub address: SocketAddr,
     peer: (String, SocketAddr),
-    /// Shrinks logs, leaves and periods, so that a light load reaches every limit.
-    pub small_limits: bool,
+    /// Shrinks logs to this, and other limits and periods too, so that a light load reaches them.
+    pub log_bytes: Option<u64>,
     /// Checkpoints often, and says each [`Moment`] as it begins.
     pub narrate: bool,
     pub snapshot_bytes_per_second: Option<NonZeroU64>,
@@ -74,7 +74,7 @@ impl Plan {
             site,
             address,
             peer,
-            small_limits: false,
+            log_bytes: None,
             narrate: false,
             snapshot_bytes_per_second: None,
         })
@@ -111,9 +111,9 @@ impl Plan {
         let modes = [(RECORDS, Mode::Lww), (COUNTERS, Mode::PnCounter), (SETS, Mode::OrSet)];
         let trees = modes.into_iter().fold(Trees::new(&self.site), |trees, (name, mode)| {
             let mut options = TreeOptions::new(mode);
-            if self.small_limits {
+            if let Some(log_bytes) = self.log_bytes {
                 options.checkpoint_bytes = 2 << 20;
-                options.wal_max_bytes = 16 << 20;
+                options.wal_max_bytes = log_bytes;
                 options.decision_retention = Duration::from_secs(60);
             }
             trees.tree(name, options)
@@ -125,7 +125,7 @@ impl Plan {
             .transport(peers.allow_plaintext(true).build().unwrap())
             .options(|options| {
                 options.bootstrap_bytes_per_second = self.snapshot_bytes_per_second;
-                if self.small_limits {
+                if self.log_bytes.is_some() {
                     options.snapshot_chunk_bytes = 128 << 10;
                     options.ship_backoff_max = Duration::from_millis(500);
                     options.reap_interval = Duration::from_secs(5);
