@@ -1,6 +1,10 @@
 //! One tree on a server.
 
-use std::time::Duration;
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
@@ -206,7 +210,18 @@ impl RemoteTree {
         let first = proto::RestorePart { tree: self.name(), data: Bytes::new() };
         let rest =
             file.flat_map(pieces).map(|data| proto::RestorePart { tree: String::new(), data });
-        let parts = stream::iter([first]).chain(rest).boxed();
+        let parts = Upload(stream::iter([first]).chain(rest).boxed());
         Ok(self.connection.admin.clone().restore(parts).await.map(drop)?)
+    }
+}
+
+/// Hides the stream's lifetime, with which the compiler cannot prove a restore to be `Send`.
+struct Upload(BoxStream<'static, proto::RestorePart>);
+
+impl Stream for Upload {
+    type Item = proto::RestorePart;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.poll_next_unpin(cx)
     }
 }

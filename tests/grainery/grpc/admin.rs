@@ -1,5 +1,5 @@
 use bytes::Bytes;
-use futures::{TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use grainery::{grpc::MAX_MESSAGE_BYTES, replication::Replicator};
 use tonic::Code;
 
@@ -76,7 +76,10 @@ async fn a_backup_is_restored_however_its_bytes_are_cut() {
         assert_eq!(entries(&copy, ..).await.len(), 1);
     }
     let pieces: Vec<_> = file.chunks(1001).map(Bytes::copy_from_slice).collect();
-    copy.restore(stream::iter(pieces)).await.unwrap();
+    let spawned = copy.clone();
+    tokio::spawn(async move { spawned.restore(stream::iter(pieces).boxed()).await.unwrap() })
+        .await
+        .unwrap();
     assert_eq!(entries(&copy, ..).await, entries(&tree, ..).await);
     assert_eq!(failure(site.remote("misspelt").await.backup().await.map(drop)).0, Code::NotFound);
 }
