@@ -1,6 +1,7 @@
 //! The store beside Valkey, PostgreSQL and bare sled, with every acknowledged write on disk.
 //!
-//! `cargo bench --bench store -- WORD` runs the rows whose names hold the word. Servers are started
+//! `cargo bench --bench store -- WORD` runs the rows whose names hold the word, and
+//! `GRAINERY_BENCH_WITHOUT=PostgreSQL` leaves a system out. Servers are started
 //! on loopback, with their data in `/var/tmp`. `docs/benchmarks.md` describes the method.
 
 #![allow(clippy::disallowed_methods, reason = "benchmarks run on the real clock")]

@@ -56,7 +56,9 @@ pub async fn prepared_row<T>(
     }
     println!("{name}");
     let mut contenders = Vec::new();
-    for &system in systems {
+    let left_out = std::env::var("GRAINERY_BENCH_WITHOUT").unwrap_or_default();
+    let is_wanted = |system: &&System| !left_out.split(';').any(|name| name == system.to_string());
+    for &system in systems.iter().filter(is_wanted) {
         match system.missing() {
             Some(advice) => println!("    {advice}"),
             None => contenders.push((system, prepare(system).await, Vec::new())),

@@ -144,7 +144,7 @@ impl Server for Served {
         self.process = None;
         let mut command = self.command("serve --config site.toml");
         let mut process = Process::spawn(&mut command, self.directory.path(), "KILL");
-        let status = async || self.try_connection().await?.status(Some(RECORDS)).await.ok();
+        let status = async || self.try_connection().await?.status(None).await.ok();
         process.until_ready(async || status().await.is_some()).await;
         self.process = Some(process);
     }
