@@ -63,7 +63,7 @@ impl RemoteTree {
         let request = proto::PutRequest { tree: self.name(), key, value, ttl_ms };
         // A large value would hold up the calls behind it.
         if request.value.len() > MAX_CALL_BYTES / 2 {
-            return Ok(self.connection.trees.clone().put(request).await.map(drop)?);
+            return Ok(Box::pin(self.connection.trees.clone().put(request)).await.map(drop)?);
         }
         self.call(Request::Put(request)).await.map(drop)
     }

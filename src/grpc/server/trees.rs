@@ -105,14 +105,15 @@ impl Services {
         if size > limit {
             return Err(TreeError::TooLarge { what: "call on an exchange".into(), size, limit });
         }
+        // Boxed, or every call would be copied about at the size of the largest.
         Ok(match request {
-            Call::Get(request) => Answer::Get(self.get(request).await?),
-            Call::Put(request) => Answer::Written(self.put(request).await?),
-            Call::Delete(request) => Answer::Written(self.delete(request).await?),
-            Call::Increment(request) => Answer::Increment(self.increment(request).await?),
-            Call::Add(request) => Answer::Written(self.add(request).await?),
-            Call::Remove(request) => Answer::Written(self.remove(request).await?),
-            Call::Contains(request) => Answer::Contains(self.contains(request).await?),
+            Call::Get(request) => Answer::Get(Box::pin(self.get(request)).await?),
+            Call::Put(request) => Answer::Written(Box::pin(self.put(request)).await?),
+            Call::Delete(request) => Answer::Written(Box::pin(self.delete(request)).await?),
+            Call::Increment(request) => Answer::Increment(Box::pin(self.increment(request)).await?),
+            Call::Add(request) => Answer::Written(Box::pin(self.add(request)).await?),
+            Call::Remove(request) => Answer::Written(Box::pin(self.remove(request)).await?),
+            Call::Contains(request) => Answer::Contains(Box::pin(self.contains(request)).await?),
         })
     }
 
