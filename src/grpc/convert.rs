@@ -6,10 +6,9 @@ use bytes::Bytes;
 use futures::{Stream, stream};
 use grainery_replication::{Ack, Hints, Push, ReplicationError, Route, SnapshotRequest, wire};
 use grainery_tree::{
-    Entry, KeyRange, Value, Write,
+    Entry, KeyRange, TreeError, Value, Write,
     model::{Origin, SiteId, Vector},
 };
-use tonic::Status;
 
 use super::proto::{
     self,
@@ -129,9 +128,11 @@ impl proto::Mutation {
 }
 
 impl TryFrom<proto::Mutation> for Write {
-    type Error = Status;
+    type Error = TreeError;
 
-    fn try_from(proto::Mutation { key, change, expiry }: proto::Mutation) -> Result<Self, Status> {
+    fn try_from(
+        proto::Mutation { key, change, expiry }: proto::Mutation,
+    ) -> Result<Self, TreeError> {
         let write = match change {
             Some(Change::Put(value)) => Self::put(key, value),
             Some(Change::Delete(true)) => Self::delete(key),
@@ -139,10 +140,10 @@ impl TryFrom<proto::Mutation> for Write {
             Some(Change::Add(member)) => Self::add(key, member),
             Some(Change::Remove(member)) => Self::remove(key, member),
             Some(Change::Delete(false)) | None => {
-                return Err(Status::invalid_argument("a mutation names no change"));
+                return Err(TreeError::Invalid("a mutation names no change".into()));
             }
         };
-        let too_late = || Status::invalid_argument("an expiry is out of range");
+        let too_late = || TreeError::Invalid("an expiry is out of range".into());
         Ok(match expiry {
             Some(Expiry::TtlMs(ttl)) => write.ttl(Duration::from_millis(ttl)),
             Some(Expiry::ExpiresAtMs(at)) => write.expires_at(time_at(at).ok_or_else(too_late)?),

@@ -9,6 +9,7 @@ use std::{
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use grainery_tree::{Entry, KeyRange, Value};
+use prost::Message;
 use tonic::Code;
 
 use super::{ClientError, Connection, Result};
@@ -17,6 +18,9 @@ use crate::grpc::{
     http2::MAX_CALL_BYTES,
     proto::{self, Mutation, answer::Response, call::Request, get_response::Found},
 };
+
+/// A larger write has an RPC of its own, so that it does not hold up the calls behind it.
+const LARGE_BYTES: usize = MAX_CALL_BYTES / 2;
 
 /// A tree at the other end of a [`Connection`]. A write is durable there when it returns, and is
 /// never sent twice.
@@ -61,8 +65,7 @@ impl RemoteTree {
     pub async fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
         let (key, value, ttl_ms) = (owned(key), owned(value), self.ttl_ms);
         let request = proto::PutRequest { tree: self.name(), key, value, ttl_ms };
-        // A large value would hold up the calls behind it.
-        if request.value.len() > MAX_CALL_BYTES / 2 {
+        if request.value.len() > LARGE_BYTES {
             return Ok(Box::pin(self.connection.trees.clone().put(request)).await.map(drop)?);
         }
         self.call(Request::Put(request)).await.map(drop)
@@ -126,30 +129,46 @@ impl RemoteTree {
         &self,
         range: impl Into<KeyRange>,
     ) -> Result<BoxStream<'static, Result<Entry>>> {
-        self.entries(range.into(), None).await
+        self.entries(self.scan_request(range.into(), None)).await
     }
 
     /// The first entries of a [`scan`](Self::scan). The server reads no further.
     pub async fn first(&self, range: impl Into<KeyRange>, limit: u64) -> Result<Vec<Entry>> {
-        self.entries(range.into(), Some(limit)).await?.try_collect().await
+        let request = self.scan_request(range.into(), Some(limit));
+        match self.call(Request::Scan(request.clone())).await {
+            Ok(Response::Entries(batch)) => batch.entries.into_iter().map(read).collect(),
+            // They may be too large for one answer.
+            Err(ClientError::Failed { code: Code::InvalidArgument, .. }) => {
+                Box::pin(self.entries(request)).await?.try_collect().await
+            }
+            other => other.and(Err(ClientError::unreadable())),
+        }
+    }
+
+    fn scan_request(&self, range: KeyRange, limit: Option<u64>) -> proto::ScanRequest {
+        proto::ScanRequest {
+            tree: self.name(),
+            range: Some(range.into()),
+            limit,
+            ..Default::default()
+        }
     }
 
     async fn entries(
         &self,
-        range: KeyRange,
-        limit: Option<u64>,
+        request: proto::ScanRequest,
     ) -> Result<BoxStream<'static, Result<Entry>>> {
-        let range = Some(range.into());
-        let request = proto::ScanRequest { tree: self.name(), range, limit, ..Default::default() };
         let batches = self.connection.trees.clone().scan(request).await?.into_inner();
-        let read = |entry: proto::Entry| entry.into_entry().ok_or_else(ClientError::unreadable);
-        let entries = batches.map_ok(move |batch| stream::iter(batch.entries).map(read));
+        let entries = batches.map_ok(|batch| stream::iter(batch.entries).map(read));
         Ok(entries.err_into::<ClientError>().try_flatten().boxed())
     }
 
     async fn apply(&self, mutations: Vec<Mutation>, atomic: bool) -> Result<()> {
         let request = proto::WriteRequest { tree: self.name(), mutations, atomic };
-        Ok(self.connection.trees.clone().write(request).await.map(drop)?)
+        if request.encoded_len() > LARGE_BYTES {
+            return Ok(Box::pin(self.connection.trees.clone().write(request)).await.map(drop)?);
+        }
+        self.call(Request::Write(request)).await.map(drop)
     }
 
     async fn call(&self, request: Request) -> Result<Response> {
@@ -213,6 +232,10 @@ impl RemoteTree {
         let parts = Upload(stream::iter([first]).chain(rest).boxed());
         Ok(self.connection.admin.clone().restore(parts).await.map(drop)?)
     }
+}
+
+fn read(entry: proto::Entry) -> Result<Entry> {
+    entry.into_entry().ok_or_else(ClientError::unreadable)
 }
 
 /// Hides the stream's lifetime, with which the compiler cannot prove a restore to be `Send`.

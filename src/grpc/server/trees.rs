@@ -3,7 +3,7 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures::{Stream, StreamExt, TryStreamExt, stream};
+use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use grainery_tree::{Entry, KeyRange, Mode, Tree, TreeError, Write};
 use prost::Message;
 use tokio::time::timeout;
@@ -97,6 +97,37 @@ impl Services {
         Ok(proto::ContainsResponse { contained })
     }
 
+    async fn write(&self, request: proto::WriteRequest) -> Result<Written> {
+        let proto::WriteRequest { tree, mutations, atomic } = request;
+        let tree = self.tree(&tree)?;
+        let writes = mutations.into_iter().map(Write::try_from).collect::<Result<Vec<_>>>()?;
+        let written = if atomic { tree.atomic(writes).await } else { tree.write(writes).await };
+        written.map(|()| Written {})
+    }
+
+    fn scan(
+        &self,
+        request: proto::ScanRequest,
+    ) -> Result<BoxStream<'static, Result<proto::Entries>>> {
+        let proto::ScanRequest { tree, range, prefix, key, limit } = request;
+        let conditions = [range.map(KeyRange::from), key.map(KeyRange::single)];
+        let range =
+            conditions.iter().flatten().fold(KeyRange::prefix(prefix), |a, b| a.intersect(b));
+        let limit = limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
+        Ok(batches(self.tree(&tree)?.scan(range).take(limit)).boxed())
+    }
+
+    async fn short_scan(&self, request: proto::ScanRequest) -> Result<proto::Entries> {
+        let mut batches = self.scan(request)?;
+        let first = batches.next().await.transpose()?.unwrap_or_default();
+        match batches.next().await.transpose()? {
+            None => Ok(first),
+            Some(_) => {
+                Err(TreeError::Invalid("the entries do not fit one answer; use Scan".into()))
+            }
+        }
+    }
+
     async fn run(&self, request: Option<call::Request>) -> Result<answer::Response> {
         use {answer::Response as Answer, call::Request as Call};
 
@@ -114,6 +145,8 @@ impl Services {
             Call::Add(request) => Answer::Written(Box::pin(self.add(request)).await?),
             Call::Remove(request) => Answer::Written(Box::pin(self.remove(request)).await?),
             Call::Contains(request) => Answer::Contains(Box::pin(self.contains(request)).await?),
+            Call::Write(request) => Answer::Written(Box::pin(self.write(request)).await?),
+            Call::Scan(request) => Answer::Entries(self.short_scan(request).await?),
         })
     }
 
@@ -180,11 +213,7 @@ impl Trees for TreesService {
     }
 
     async fn write(&self, request: Request<proto::WriteRequest>) -> Reply<Written> {
-        let proto::WriteRequest { tree, mutations, atomic } = request.into_inner();
-        let tree = self.site.tree(&tree).map_err(of_tree)?;
-        let writes = mutations.into_iter().map(Write::try_from).collect::<Result<Vec<_>, _>>()?;
-        let written = if atomic { tree.atomic(writes).await } else { tree.write(writes).await };
-        reply(written.map(|()| Written {}))
+        reply(self.site.write(request.into_inner()).await)
     }
 
     async fn delete_range(
@@ -198,14 +227,8 @@ impl Trees for TreesService {
     }
 
     async fn scan(&self, request: Request<proto::ScanRequest>) -> Reply<Items<proto::Entries>> {
-        let proto::ScanRequest { tree, range, prefix, key, limit } = request.into_inner();
-        let conditions = [range.map(KeyRange::from), key.map(KeyRange::single)];
-        let range =
-            conditions.iter().flatten().fold(KeyRange::prefix(prefix), |a, b| a.intersect(b));
-        let tree = self.site.tree(&tree).map_err(of_tree)?;
-        let turn = self.scans.turn().await?;
-        let limit = limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
-        Ok(Response::new(turn.spend_on(batches(tree.scan(range).take(limit)).map_err(of_tree))))
+        let batches = self.site.scan(request.into_inner()).map_err(of_tree)?.map_err(of_tree);
+        Ok(Response::new(self.scans.turn().await?.spend_on(batches)))
     }
 
     async fn exchange(

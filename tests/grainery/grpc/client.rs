@@ -100,6 +100,8 @@ async fn a_long_scan_arrives_whole_and_in_order() {
         tree.first("key 01000".., 3).await,
         Ok(entries(&tree, "key 01000".."key 01003").await)
     );
+    assert!(tree.first(.., 4000).await == Ok(entries(&tree, .."key 04000").await));
+    assert_eq!(tree.first("z".., 3).await, Ok(Vec::new()));
     assert_eq!(tree.delete_range("key 00010".."key 04990").await, Ok(4980));
     assert_eq!(entries(&tree, ..).await.len(), 20);
 

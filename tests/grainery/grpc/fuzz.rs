@@ -42,7 +42,7 @@ fn damaged(message: &[u8], seed: u64) -> Bytes {
     message.into()
 }
 
-const CALLS: u64 = 17;
+const CALLS: u64 = 15;
 
 /// Makes each call that has one answer, whatever comes of it.
 async fn call_everything(url: &str, caller: &Peers, push: &Push) {
@@ -57,10 +57,8 @@ async fn call_everything(url: &str, caller: &Peers, push: &Push) {
     _ = caller.release(route(SHARED), ExportId(1)).await;
 
     let client = Connection::open(url, TOKEN, None).await.unwrap();
-    let (tree, ttl) = (client.tree("t"), std::time::Duration::MAX);
+    let tree = client.tree("t");
     _ = tree.describe().await;
-    _ = tree.atomic([Mutation::put("key", "value").ttl(ttl), Mutation::delete("gone")]).await;
-    _ = client.tree("sets").write([Mutation::add("s", "x"), Mutation::remove("s", "y")]).await;
     _ = async { tree.scan(..).await?.try_collect::<Vec<_>>().await }.await;
     _ = tree.delete_range(range.clone()).await;
     _ = client.status(Some(SHARED)).await;
@@ -108,7 +106,13 @@ async fn record() -> Recording {
 async fn a_server_answers_every_damaged_request() {
     let Recording { site, mut calls, .. } = record().await;
     let (key, ttl_ms) = (Bytes::from("key"), Some(u64::MAX));
+    let write = |tree: &str, mutations, atomic| {
+        call::Request::Write(proto::WriteRequest { tree: tree.into(), mutations, atomic })
+    };
+    let lasting = Mutation::put("key", "value").ttl(std::time::Duration::MAX);
     for request in [
+        write("t", vec![lasting, Mutation::delete("gone")], true),
+        write("sets", vec![Mutation::add("s", "x"), Mutation::remove("s", "y")], false),
         call::Request::Put(proto::PutRequest {
             tree: "t".into(),
             key: key.clone(),
