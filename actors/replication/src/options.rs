@@ -14,6 +14,9 @@ pub struct ReplicationOptions {
     pub ship_batch_bytes: usize,
     /// How many batches may await their acks, per peer. Default 1.
     pub ship_max_in_flight: usize,
+    /// The least time from a batch that emptied the log to the next, so that a stream of writes
+    /// shares the peer's commits. A write after a lull, or a `sync`, does not wait. Default 5 ms.
+    pub ship_linger: Duration,
     /// The delay after a failed push, which doubles with each further one. Default 100 ms.
     pub ship_backoff_initial: Duration,
     /// Where the doubling stops. Default 10 s.
@@ -72,6 +75,7 @@ impl Default for ReplicationOptions {
             ship_batch_size: 4096,
             ship_batch_bytes: 1 << 20,
             ship_max_in_flight: 1,
+            ship_linger: Duration::from_millis(5),
             ship_backoff_initial: Duration::from_millis(100),
             ship_backoff_max: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(30),
@@ -145,6 +149,7 @@ impl ReplicationOptions {
             let within = !value.is_zero() && value <= Self::MAX_DURATION;
             require(within, name, "above zero and at most a year")?;
         }
+        require(self.ship_linger < self.peer_timeout, "ship_linger", "below `peer_timeout`")?;
         require(self.reorder_wait < self.peer_timeout, "reorder_wait", "below `peer_timeout`")?;
         let factor = self.adaptive_batch_decrease_factor;
         require(factor > 0.0 && factor < 1.0, "adaptive_batch_decrease_factor", "between 0 and 1")

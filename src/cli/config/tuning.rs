@@ -58,6 +58,7 @@ tuning! {
         heartbeat_interval: Span => heartbeat_interval,
         relay_after: Span => relay_after,
         reorder_wait: Span => reorder_wait,
+        ship_linger: Span => ship_linger,
         adaptive_batch_sizing_enabled: bool => adaptive_batch_sizing_enabled,
         adaptive_batch_increment: usize => adaptive_batch_increment,
         adaptive_batch_decrease_factor: f64 => adaptive_batch_decrease_factor,

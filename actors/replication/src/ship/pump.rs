@@ -52,6 +52,7 @@ pub(super) struct Pump {
     relay: Relay,
     flights: FuturesOrdered<BoxFuture<'static, Answer>>,
     heartbeat_at: Instant,
+    linger_until: Instant,
     greeting: bool,
     /// Whether the last heartbeat went unanswered.
     is_cut_off: bool,
@@ -87,6 +88,7 @@ impl Pump {
             relay: Relay::new(site.trees.site_id(), options.relay_after),
             flights: FuturesOrdered::new(),
             heartbeat_at: Instant::now(),
+            linger_until: Instant::now(),
             greeting: true,
             is_cut_off: false,
             signals,
@@ -112,7 +114,8 @@ impl Pump {
 
     async fn step(&mut self) -> Result<()> {
         let now = Instant::now();
-        let held_until = self.pace.held_until(now);
+        let lingers = self.linger_until > now && self.waiters.is_empty();
+        let held_until = self.pace.held_until(now).max(lingers.then_some(self.linger_until));
         if held_until.is_none() && self.window.is_stopped() && self.flights.is_empty() {
             return self.probe().await;
         }
@@ -164,6 +167,9 @@ impl Pump {
             let answer = move |ack| Answer { ack, cap, latency: now.elapsed() };
             self.flights.push_back(ack.map(answer).boxed());
             self.window.send(batch.through);
+            if self.window.sent().covers(&self.relay.offered(&self.local)) {
+                self.linger_until = now + self.options.ship_linger;
+            }
         } else if self.flights.is_empty() && now >= self.next_heartbeat() {
             self.heartbeat(batch.floor).await?;
         }

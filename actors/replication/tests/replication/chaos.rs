@@ -115,7 +115,7 @@ async fn no_reader_sees_part_of_an_atomic_write_while_sites_are_reseeded(sim: Si
             }
         }
     };
-    let (writers, readers) = (SITES.map(|site| write(site)), SITES.map(|site| read(site)));
+    let (writers, readers) = (SITES.map(&write), SITES.map(&read));
     let workload = async { Ok(tokio::join!(join_all(writers), join_all(readers), reseed)) };
     under_chaos(&sim, workload).await?;
     sim.note(format_args!("{reads:?} reads, {reseeds:?} re-seeds"));

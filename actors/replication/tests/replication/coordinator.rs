@@ -61,7 +61,7 @@ async fn a_finished_coordinator_goes_to_sleep(sim: Sim) -> Outcome {
     let sites = pair(&sim).start().await?;
     sites.seed("b", "a").await?;
     sim.advance(30 * MINUTE).await;
-    assert_eq!(sites.cluster("b").silo_of(&grains::coordinator(T)), None);
+    assert_eq!(sites.cluster("b").silo_of(grains::coordinator(T)), None);
     Ok(())
 }
 
@@ -177,7 +177,7 @@ async fn a_handoff_that_has_begun_outlasts_any_number_of_faults(sim: Sim) -> Out
     let sites = pair(&sim).options(|options| options.bootstrap_transient_retry.max_attempts = 1);
     let (sites, tap) = mid_drain(&sim, sites).await?;
     let b = sites.cluster("b");
-    let entering = b.hold(&grains::coordinator(T), Point::AfterWrite);
+    let entering = b.hold(grains::coordinator(T), Point::AfterWrite);
     tap.allow_all_chunks();
     entering.reached().await;
     b.disk().of_kind("tree.wal").fail_writes(1.0);
@@ -310,7 +310,7 @@ async fn the_phase_timer_restarts_work_that_could_not_even_fail(sim: Sim) -> Out
     b.disk().heal();
     sim.advance(5 * SECOND).await;
     assert_eq!(contents(&sites.t("b")).await?.len(), 200);
-    assert_eq!(b.activations(&grains::coordinator(T)), 1);
+    assert_eq!(b.activations(grains::coordinator(T)), 1);
     Ok(())
 }
 

@@ -133,7 +133,7 @@ async fn shipping_revives_by_itself_after_its_silo_dies(sim: Sim) -> Outcome {
     // With no heartbeats from the peer, only the reminder can do it.
     tap.on_push(|_| Fate::Fail);
     let a = sites.cluster("a");
-    a.kill(a.silo_of(&grains::shipper(T, "b")).ok_or("the shipper is not active")?);
+    a.kill(a.silo_of(grains::shipper(T, "b")).ok_or("the shipper is not active")?);
     sim.advance(30 * SECOND).await;
     sites.t("a").put("key", "value").await?;
     sim.advance(2 * MINUTE).await;
@@ -354,5 +354,22 @@ async fn once_one_direction_is_back_after_a_partition_so_is_the_other(sim: Sim) 
     for site in ["a", "b"] {
         assert_eq!(contents(&sites.t(site)).await?.len(), 2);
     }
+    Ok(())
+}
+
+#[sim::test(seeds = 2)]
+async fn a_stream_of_writes_lingers_but_a_backlog_and_a_sync_do_not(sim: Sim) -> Outcome {
+    let rig = rig(&sim, |options| options.ship_linger = 5 * SECOND).await?;
+    let a = rig.sites.t("a");
+    for n in 0..26 {
+        load(&a, n..n + 1).await?;
+        sim.advance(50 * MS).await;
+    }
+    assert_eq!(rig.tap.take_sizes(), [1]);
+    sim.advance(5 * SECOND).await;
+    assert_eq!(rig.tap.take_sizes(), [10, 10, 5]);
+
+    load(&a, 26..27).await?;
+    tokio::time::timeout(SECOND, rig.sites.replicator("a").sync(T)).await??;
     Ok(())
 }
