@@ -65,7 +65,7 @@ pub enum TreeError {
     /// A scan was left idle too long, or lost its silo after the log had moved on.
     #[error("the snapshot has expired; start again")]
     SnapshotExpired,
-    /// The export has lapsed, was voided, or is not the one that is staged.
+    /// The export has lapsed, was closed, or is not the one that is staged.
     #[error("the export is gone; open a new one")]
     ExportGone,
     /// An export or a backup ends before its trailer.

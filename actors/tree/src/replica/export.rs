@@ -101,7 +101,7 @@ impl Exporter {
         let Export { id, mode, as_of, .. } = self.export;
         let wal = &self.walk.link.wal.clone();
         let (left, chunk_bytes) = (self.cursor.prepares_left, self.chunk_bytes);
-        // This also renews the lease, and notices if it is void.
+        // This also renews the lease, and notices if it is gone.
         let prepares = || async move { Ok(wal.leased_prepares(id, left, chunk_bytes).await?) };
         let prepared = Retry::Faults.run(prepares).await?;
         self.cursor.prepares_left = left.saturating_sub(prepared.len() as u64);

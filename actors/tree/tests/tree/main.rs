@@ -7,6 +7,7 @@ mod atomic;
 mod backups;
 mod damage;
 mod exports;
+mod formats;
 mod gate;
 mod grains;
 mod log;
