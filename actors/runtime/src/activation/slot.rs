@@ -125,14 +125,14 @@ impl Slot {
     /// Lends the grain to a caller, if it is here and free.
     #[inline]
     pub fn enter(&self, access: Access) -> Option<Lent> {
-        let now = self.node().rough_uptime();
-        if !(self.kind.lends_to_callers && self.node().is_serving(now)) {
-            return None;
-        }
         let backoff = Backoff::new();
         loop {
+            // Reading the slot before locking it would fetch it from another core twice.
             let mut state = self.state.lock();
-            if let Some(lent) = state.turns.enter(access) {
+            let now = self.node().rough_uptime();
+            if !(self.kind.lends_to_callers && self.node().is_serving(now)) {
+                return None;
+            } else if let Some(lent) = state.turns.enter(access) {
                 (state.last_used, state.on_caller) = (now, true);
                 state.calls += 1;
                 return Some(lent);

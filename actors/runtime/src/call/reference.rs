@@ -34,13 +34,16 @@ pub struct GrainRef<G> {
     slot: Arc<Slot>,
     /// False where this node lacks the type or has a fake under its name, so values are serialized.
     native: bool,
+    /// Copied here, so that a call's first touch of its slot is to lock it.
+    observed: bool,
     grain: PhantomData<fn() -> G>,
 }
 
 impl<G: Grain> GrainRef<G> {
     pub(crate) fn new(slot: Arc<Slot>) -> Self {
         let native = slot.kind.code.is_some_and(|code| code.type_id == TypeId::of::<G>());
-        Self { slot, native, grain: PhantomData }
+        let observed = slot.node().observer.is_some();
+        Self { slot, native, observed, grain: PhantomData }
     }
 
     /// The grain's key.
@@ -62,7 +65,7 @@ impl<G: Grain> GrainRef<G> {
         &self,
         args: M::Args,
     ) -> impl Future<Output = Result<M::Ok, M::Err>> + Send {
-        call::<G, M>(&self.slot, self.native, args)
+        call::<G, M>(&self.slot, self.native, self.observed, args)
     }
 
     /// Sends a call without waiting for it. It runs at most once, and its result is dropped.
@@ -120,7 +123,7 @@ impl From<&GrainId> for GrainId {
 
 impl<G> Clone for GrainRef<G> {
     fn clone(&self) -> Self {
-        Self { slot: self.slot.clone(), native: self.native, grain: PhantomData }
+        Self { slot: self.slot.clone(), ..*self }
     }
 }
 
@@ -135,15 +138,16 @@ pub(crate) async fn call_encoded<M: Method<()>>(
     slot: &Arc<Slot>,
     args: M::Args,
 ) -> Result<M::Ok, M::Err> {
-    call::<(), M>(slot, false, args).await
+    call::<(), M>(slot, false, true, args).await
 }
 
 async fn call<G: 'static, M: Method<G>>(
     slot: &Arc<Slot>,
     native: bool,
+    maybe_observed: bool,
     args: M::Args,
 ) -> Result<M::Ok, M::Err> {
-    let mut watch = Watch::begin(slot, M::NAME);
+    let mut watch = if maybe_observed { Watch::begin(slot, M::NAME) } else { Watch(None) };
     let lent = if native && M::INLINE { slot.enter(M::ACCESS) } else { None };
     let pays = lent.as_ref().is_none_or(|lent| lent.epoch.is_multiple_of(CALLS_PER_BUDGET_UNIT));
     let mut deadline = None;
