@@ -1,11 +1,14 @@
 //! Giving writes their place in the log.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use grainery_model::{
-    Action, Frame, Hlc, Ledger, Millis, Mode, Op, Origin, Patch, Record, Row, SiteId, Stamp, Stop,
-    Tally, TxId, Vector,
+    Action, Frame, Hlc, Ledger, Millis, Mode, Op, Ops, Origin, Patch, Record, Row, SiteId, Stamp,
+    Stop, Tally, TxId, Vector,
 };
 
 use super::{Applied, Count, engine::Core};
@@ -150,8 +153,14 @@ impl Core {
         }
         let (catch_up, now, mode) = (self.catch_up(checkpoint)?, self.now(), self.options.mode);
         let (mut packed, mut reaped) = (Packed::default(), 0);
+        // A prepared increment refers to its row's totals, which a reap would set back to zero.
+        let prepares = self.ledger.prepared.values().flatten().filter(|_| mode == Mode::PnCounter);
+        let awaited: BTreeSet<&[u8]> =
+            prepares.flat_map(|prepared| Ops(&prepared.ops).iter().map(|op| op.key)).collect();
         for (key, stored) in rows {
-            if catch_up(&key, stored).can_be_reaped(mode, stable, now) {
+            if !awaited.contains(&key[..])
+                && catch_up(&key, stored).can_be_reaped(mode, stable, now)
+            {
                 packed.push(
                     Shape::Together,
                     &Op { key, action: Action::Remove, expires: Millis::NEVER },
