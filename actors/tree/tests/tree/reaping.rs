@@ -58,3 +58,19 @@ async fn a_key_that_is_written_during_a_reap_survives_it(sim: Sim) -> Outcome {
     assert_eq!(contents(&tree).await?, loaded(0..20, "back"));
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn an_expired_counter_is_not_reaped_under_a_prepared_increment(sim: Sim) -> Outcome {
+    let options = TreeOptions { reap_interval: Some(10 * SECOND), ..small(Mode::PnCounter) };
+    let (_cluster, tree) = site(&sim, options).await?;
+    tree.write(["awaited", "idle"].map(|key| Write::increment(key, 5).ttl(SECOND))).await?;
+    sim.advance(2 * SECOND).await;
+    let mut transaction = tree.begin();
+    transaction.prepare([Write::increment("awaited", 7)]).await?;
+    sim.advance(20 * SECOND).await;
+    transaction.commit().await?;
+    assert_eq!(tree.counter("awaited").await?, Some(7));
+    tree.checkpoint().await?;
+    assert_eq!(tree.stats().await?.rows, 1, "the idle counter was reaped meanwhile");
+    Ok(())
+}
