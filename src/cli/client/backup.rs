@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, IsTerminal, Read, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
     thread,
 };
 
@@ -19,7 +19,7 @@ use tokio::{
 
 use super::Described;
 use crate::cli::{
-    Error, Outcome, Result,
+    Outcome, Result,
     error::{Attempt, fail},
     input, interruptible,
     output::{self, Unit, roughly, say},
@@ -49,20 +49,23 @@ pub struct Restore {
 impl Backup {
     pub async fn run(self, site: &Connection) -> Result<Outcome> {
         let (began, path) = (Instant::now(), &self.file);
-        let size = if input::is_standard(path) {
-            if io::stdout().is_terminal() {
-                fail!("a backup is not text; name a file, or redirect standard output");
-            }
-            let unwritable = |why| Error::Explained(format!("cannot write the backup: {why}"));
-            return self.copy(site, io::stdout(), unwritable).await.map(|_| Outcome::Success);
+        if input::is_standard(path) {
+            return self.stream(site, io::stdout()).await;
         } else if path.exists() && !path.is_file() {
-            self.copy(site, File::create(path).writing(path)?, unwritable(path)).await?
-        } else {
-            interruptible(self.replace_file(site)).await?
-        };
+            return self.stream(site, File::create(path).writing(path)?).await;
+        }
+        let size = interruptible(self.replace_file(site)).await?;
         let (name, size, took) = (&self.tree, ByteSize(size), roughly(began.elapsed()));
         say(format_args!("Saved `{name}` to {} ({size}) in {took}.", path.display()))?;
         Ok(Outcome::Success)
+    }
+
+    /// Prints nothing else, since a pipe or device may be standard output by another name.
+    async fn stream(&self, site: &Connection, out: impl Write + IsTerminal) -> Result<Outcome> {
+        if out.is_terminal() {
+            fail!("a backup is not text; name a file, or redirect standard output");
+        }
+        self.copy(site, out).await.map(|_| Outcome::Success)
     }
 
     async fn replace_file(&self, site: &Connection) -> Result<u64> {
@@ -72,7 +75,7 @@ impl Backup {
         let directory = path.with_file_name("");
         fs::metadata(&directory).writing(&self.file)?;
         let draft = NamedTempFile::with_prefix_in(".grainery-", &directory).writing(&self.file)?;
-        let size = self.copy(site, draft.as_file(), unwritable(&self.file)).await?;
+        let size = self.copy(site, draft.as_file()).await?;
         draft.as_file().sync_all().writing(&self.file)?;
         draft.persist(path).writing(&self.file)?;
         #[cfg(unix)]
@@ -80,29 +83,20 @@ impl Backup {
         Ok(size)
     }
 
-    async fn copy(
-        &self,
-        site: &Connection,
-        mut out: impl Write,
-        unwritable: impl Fn(io::Error) -> Error,
-    ) -> Result<u64> {
+    async fn copy(&self, site: &Connection, mut out: impl Write) -> Result<u64> {
         let bar = output::progress("Backing up", Unit::Bytes, None);
         let (mut parts, mut start) = (site.tree(&self.tree).backup().await?, Vec::new());
         while let Some(part) = parts.try_next().await? {
-            out.write_all(&part).map_err(&unwritable)?;
+            out.write_all(&part).cannot("write the backup")?;
             if start.len() < DESCRIPTION_BYTES {
                 start.extend_from_slice(&part);
             }
             let estimate = estimate_backup_size(&start).unwrap_or_default();
             output::advance(&bar, Unit::Bytes, bar.position() + part.len() as u64, estimate);
         }
-        out.flush().map_err(&unwritable)?;
+        out.flush().cannot("write the backup")?;
         Ok(bar.position())
     }
-}
-
-fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |why| Error::Explained(format!("cannot write {}: {why}", path.display()))
 }
 
 impl Restore {

@@ -16,9 +16,11 @@ fn a_restore_replaces_the_tree_at_every_site() {
     assert_eq!(a.run(["scan", "cities"]).ok(), records(2000));
     eventually("b followed", || b.run(["scan", "cities"]).finish().out == records(2000));
 
-    let piped = a.run(["backup", "cities", "-"]).exits(0).bytes;
-    b.run(["restore", "copy", "-"]).input(piped).ok();
-    assert_eq!(b.run(["scan", "copy"]).ok(), records(2000));
+    for (pipe, copy) in [("-", "copy"), ("/dev/stdout", "another")] {
+        let piped = a.run(["backup", "cities", pipe]).exits(0).bytes;
+        b.run(["restore", copy, "-"]).input(piped).ok();
+        assert_eq!(b.run(["scan", copy]).ok(), records(2000));
+    }
 }
 
 #[test]
