@@ -31,7 +31,8 @@ struct Transfer {
 struct Ledger {
     received: u64,
     paid: u64,
-    seen: BTreeSet<u64>,
+    debited: BTreeSet<u64>,
+    credited: BTreeSet<u64>,
     undelivered: BTreeMap<u64, Transfer>,
 }
 
@@ -55,7 +56,7 @@ impl Account {
     }
 
     pub async fn pay(&mut self, transfer: Transfer) -> Result<(), Overdrawn> {
-        if self.ledger.seen.contains(&transfer.id) {
+        if self.ledger.debited.contains(&transfer.id) {
             return Ok(());
         } else if transfer.amount > self.balance() {
             return Err(Overdrawn.into());
@@ -63,7 +64,7 @@ impl Account {
         // The reminder comes first: a crash between the two writes then leaves nothing stranded.
         self.ctx.remind("deliver", Schedule::every(5 * SECOND).starting_in(Duration::ZERO)).await?;
         self.ledger.paid += transfer.amount;
-        self.ledger.seen.insert(transfer.id);
+        self.ledger.debited.insert(transfer.id);
         self.ledger.undelivered.insert(transfer.id, transfer);
         Ok(self.ledger.save().await?)
     }
@@ -82,7 +83,7 @@ impl Account {
 
     #[one_way]
     pub async fn receive(&mut self, from: u64, transfer: Transfer) -> Result<()> {
-        if self.ledger.seen.insert(transfer.id) {
+        if self.ledger.credited.insert(transfer.id) {
             self.ledger.update(|ledger| ledger.received += transfer.amount).await?;
         }
         self.ctx.grain::<Account>(from).confirm(transfer.id)
@@ -110,8 +111,7 @@ async fn the_total_survives_chaos(sim: Sim) -> Result<()> {
     let cluster = sim.cluster().silos(3).grain::<Account>().start().await?;
     let mut dice = sim.dice();
     let transfers = (0..40).map(|id| {
-        let from = dice.range(0..ACCOUNTS);
-        let to = (from + dice.range(1..ACCOUNTS)) % ACCOUNTS;
+        let (from, to) = (dice.range(0..ACCOUNTS), dice.range(0..ACCOUNTS));
         let (transfer, cluster) = (Transfer { id, to, amount: dice.range(1..60) }, &cluster);
         async move {
             tokio::time::sleep(SECOND * id as u32).await;
