@@ -73,14 +73,16 @@ struct Url {
 
 impl Url {
     fn split(url: &str) -> Result<Self, StorageError> {
-        // Either mistake could put part of a password in an error message.
+        // Each of these mistakes could put part of a password in an error message.
         if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
             return Err(invalid("it must start with postgres://"));
         }
-        if url.matches('@').count() > 1 {
-            return Err(invalid("write an @ in a user name or password as %40"));
-        }
         let (credentials, place) = url.split_at(url.find('@').unwrap_or(0));
+        if place.matches('@').count() > 1 || reaches_past_the_host(credentials) {
+            return Err(invalid(
+                "write any @ but the one before the host as %40, and a ? in a password as %3F",
+            ));
+        }
         let (place, query) = place.split_once('?').unwrap_or((place, ""));
         let (mut sslmode, mut sslrootcert, mut others) = (None, None, Vec::new());
         let decode = |value| Some(percent_decode_str(value).decode_utf8_lossy().into_owned());
@@ -97,6 +99,14 @@ impl Url {
             sslrootcert,
         })
     }
+}
+
+/// The driver takes all that precedes an @ for a user and password, even a path and parameters.
+fn reaches_past_the_host(credentials: &str) -> bool {
+    let credentials = credentials.split_once("://").map_or("", |(_, rest)| rest);
+    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+    let is_port_or_path = |text: &str| text.parse::<u16>().is_ok() || text.contains('/');
+    user.contains(['/', '?']) || password.split_once('?').is_some_and(|(it, _)| is_port_or_path(it))
 }
 
 fn is_local(config: &Config) -> bool {

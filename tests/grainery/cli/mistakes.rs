@@ -45,6 +45,26 @@ fn a_mistake_in_the_configuration_is_named_before_anything_is_written() {
     assert!(!a.path("data").exists());
 }
 
+/// A site whose configuration has these lines in its `[cluster]`, and names no database.
+fn clustered(lines: &str) -> Site {
+    let [site] = sites(["a"]);
+    let section = format!("[cluster]\npostgres = \"\"\nsilo_listen = \"127.0.0.1:0\"\n{lines}");
+    site.configure("data_dir = \"data\"\n", "");
+    site.configure("# [cluster]", &section);
+    site
+}
+
+#[test]
+fn an_at_sign_in_a_database_urls_parameters_is_not_taken_for_the_end_of_a_user_name() {
+    let a = clustered("");
+    let place = format!("127.0.0.1:{}", port());
+    for start in ["127.0.0.1/db", "127.0.0.1", &format!("{place}/db"), &place] {
+        let url = format!("postgres://{start}?password=hunter2&application_name=me@{place}");
+        let told = a.run(["serve"]).env("GRAINERY_POSTGRES", url).fails(&["%40"]);
+        assert!(!told.contains("hunter2"), "{told}");
+    }
+}
+
 #[test]
 fn a_taken_port_and_a_data_directory_that_is_locked_or_anothers_are_named() {
     let [a, b] = sites(["a", "b"]);
