@@ -75,15 +75,46 @@ impl FromStr for TreeSpec {
     }
 }
 
-/// Gives each site without a port the first that is free on its host.
+impl SiteSpec {
+    /// Every loopback address is the same machine.
+    fn machine(&self) -> String {
+        loopback(&self.host).map_or_else(|| self.host.to_lowercase(), |_| "localhost".into())
+    }
+}
+
+fn address(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse().ok()
+}
+
+fn loopback(host: &str) -> Option<IpAddr> {
+    let named = host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into());
+    named.or(address(host)).filter(IpAddr::is_loopback)
+}
+
+/// Gives each site without a port the first that is free on its machine.
 pub fn sites(specs: Vec<SiteSpec>) -> Result<Vec<Site>> {
     // Some file systems ignore case.
     require_distinct("site", specs.iter().map(|spec| spec.name.to_lowercase()))?;
-    let chosen = || specs.iter().filter_map(|spec| Some((&spec.host, spec.port?)));
-    require_distinct("address", chosen().map(|(host, port)| format!("{host}:{port}")))?;
-    let (mut taken, mut sites) = (chosen().collect::<BTreeSet<_>>(), Vec::new());
-    for SiteSpec { name, host, port } in &specs {
-        let free = || (FIRST_PORT..=LAST_PORT).find(|port| taken.insert((host, *port)));
+    let mut taken = BTreeSet::new();
+    let mut claim = |spec: &SiteSpec, port: u16| {
+        let ports = [port, port + METRICS_OFFSET].map(|port| (spec.machine(), port));
+        let is_free = !ports.iter().any(|port| taken.contains(port));
+        if is_free {
+            taken.extend(ports);
+        }
+        is_free
+    };
+    if let Some(spec) = specs.iter().find(|spec| spec.port.is_some_and(|port| !claim(spec, port))) {
+        fail!(
+            "a port on {} would be used twice; give site `{}` another. Each site also takes the \
+             port {METRICS_OFFSET} above its own, for metrics",
+            spec.host,
+            spec.name
+        );
+    }
+    let mut sites = Vec::new();
+    for spec @ SiteSpec { name, host, port } in &specs {
+        let free = || (FIRST_PORT..=LAST_PORT).find(|port| claim(spec, *port));
         let Some(port) = port.or_else(free) else { fail!("there are too many sites on {host}") };
         sites.push(Site { name: name.clone(), host: host.clone(), port });
     }
@@ -110,13 +141,11 @@ impl Site {
 
     /// Loopback for a site on this machine, and otherwise every interface.
     pub fn listen(&self) -> SocketAddr {
-        let ip = match self.host().parse::<IpAddr>() {
-            Ok(ip) if ip.is_loopback() => ip,
-            Ok(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
-            _ if self.host.eq_ignore_ascii_case("localhost") => Ipv4Addr::LOCALHOST.into(),
+        let every: IpAddr = match address(&self.host) {
+            Some(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
             _ => Ipv4Addr::UNSPECIFIED.into(),
         };
-        SocketAddr::new(ip, self.port)
+        SocketAddr::new(loopback(&self.host).unwrap_or(every), self.port)
     }
 
     pub fn metrics_port(&self) -> u16 {

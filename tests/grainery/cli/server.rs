@@ -53,6 +53,19 @@ fn init_keeps_secrets_apart_and_overwrites_nothing() {
 }
 
 #[test]
+fn init_gives_no_port_of_a_machine_to_two_sites() {
+    let dir = tempfile::tempdir().unwrap();
+    let init = |sites| grainery(["init", "--sites", sites]).arg(dir.path());
+    for sites in ["x=localhost:8000,y=127.0.0.1:8000", "x=h:8000,y=H:8000", "x=h:8000,y=h:10000"] {
+        init(sites).fails(&["twice", "site `y`"]);
+    }
+    let told = init("x=localhost,y,z=[::1],w=127.0.0.1:9402").ok();
+    for url in ["localhost:7401", "127.0.0.1:7403", "[::1]:7404"] {
+        assert!(told.contains(&format!("https://{url}")), "{told}");
+    }
+}
+
+#[test]
 fn a_hand_written_plaintext_site_takes_its_secrets_from_the_environment() {
     let [a, b] = sites(["a", "b"]);
     let [_at_a, _at_b] = [(&a, &b), (&b, &a)].map(|(site, peer)| {
