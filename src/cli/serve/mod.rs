@@ -36,11 +36,12 @@ use super::{
 const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-#[command(next_line_help = true)]
+#[command(next_line_help = true, override_usage = "grainery serve [OPTIONS] --config <FILE>")]
 pub struct Serve {
     /// The configuration file, or a site's directory as `init` wrote it
+    // Were it required, clap would not take it from before the command's name.
     #[arg(short, long, value_name = "FILE")]
-    config: PathBuf,
+    config: Option<PathBuf>,
     /// Use this in place of `listen`, so that silos can share one file
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
@@ -50,6 +51,9 @@ pub struct Serve {
     /// Use this in place of `silo_listen`
     #[arg(long, value_name = "ADDRESS")]
     silo_listen: Option<SocketAddr>,
+    /// Use this in place of `silo_advertise`
+    #[arg(long, value_name = "ADDRESS")]
+    silo_advertise: Option<String>,
     /// What to log: a level, or a filter such as `info,grainery_tree=debug`
     #[arg(long, value_name = "FILTER", env = "GRAINERY_LOG", default_value = "info")]
     log: String,
@@ -138,13 +142,22 @@ impl Serve {
     }
 
     fn configuration(&self) -> Result<Config> {
-        let mut config = Config::load(&self.config)?;
+        let Some(path) = &self.config else {
+            fail!("no site is named; pass --config FILE, which `grainery init` can write");
+        };
+        let mut config = Config::load(path)?;
         config.listen = self.listen.unwrap_or(config.listen);
         config.metrics_listen = self.metrics_listen.or(config.metrics_listen);
-        match (self.silo_listen, &mut config.cluster) {
-            (Some(address), Some(cluster)) => cluster.silo_listen = address,
-            (Some(_), None) => fail!("--silo-listen needs a [cluster] section"),
-            (None, _) => {}
+        if self.silo_listen.is_some() || self.silo_advertise.is_some() {
+            let Some(cluster) = &mut config.cluster else {
+                fail!("--silo-listen and --silo-advertise need a [cluster] section");
+            };
+            // A silo takes one that has its address for its own earlier run, and evicts it.
+            if cluster.silo_advertise.is_some() && self.silo_advertise.is_none() {
+                fail!("the file sets `silo_advertise`, so --silo-listen needs --silo-advertise");
+            }
+            cluster.silo_listen = self.silo_listen.unwrap_or(cluster.silo_listen);
+            cluster.silo_advertise.clone_from(&self.silo_advertise);
         }
         Ok(config)
     }

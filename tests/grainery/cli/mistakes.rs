@@ -55,6 +55,14 @@ fn clustered(lines: &str) -> Site {
 }
 
 #[test]
+fn a_second_silo_does_not_advertise_the_address_of_the_first() {
+    let a = clustered("silo_advertise = \"127.0.0.1:7501\"");
+    let second = || a.run(["serve", "--silo-listen", "127.0.0.1:0"]);
+    second().fails(&["needs --silo-advertise"]);
+    second().arg("--silo-advertise=127.0.0.1:7511").fails(&["must start with postgres://"]);
+}
+
+#[test]
 fn an_at_sign_in_a_database_urls_parameters_is_not_taken_for_the_end_of_a_user_name() {
     let a = clustered("");
     let place = format!("127.0.0.1:{}", port());

@@ -66,6 +66,14 @@ fn init_gives_no_port_of_a_machine_to_two_sites() {
 }
 
 #[test]
+fn the_configuration_can_be_named_before_serve() {
+    let [a] = sites(["a"]);
+    let _server = Server::start(grainery(["-c"]).arg(a.path("")).arg("serve"));
+    a.run(["status"]).ok();
+    grainery(["serve"]).fails(&["--config"]);
+}
+
+#[test]
 fn a_hand_written_plaintext_site_takes_its_secrets_from_the_environment() {
     let [a, b] = sites(["a", "b"]);
     let [_at_a, _at_b] = [(&a, &b), (&b, &a)].map(|(site, peer)| {
