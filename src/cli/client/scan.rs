@@ -21,13 +21,13 @@ pub struct Scan {
     /// The tree's name
     tree: String,
     /// Only keys that start with this
-    #[arg(long, value_name = "P")]
+    #[arg(long, value_name = "P", allow_hyphen_values = true)]
     prefix: Option<OsString>,
     /// Start at this key
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     from: Option<OsString>,
     /// Stop before this key
-    #[arg(long, value_name = "KEY")]
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     to: Option<OsString>,
     /// Stop after this many records
     #[arg(long, value_name = "N")]

@@ -74,6 +74,7 @@ fn a_scan_meets_every_bound_given() {
     assert_eq!(scan("--prefix città/000012 --from città/0000125 --to z"), lines(125..130));
     assert_eq!(scan("--from z --to a"), "");
     assert_eq!(scan("--limit 2"), lines(0..2));
+    assert_eq!(scan("--from -5 --limit 2"), lines(0..2));
 
     let mut command = a.run(["scan", "cities"]).0;
     let mut scanning = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -177,11 +178,13 @@ fn a_watch_follows_the_site_through_a_restart() {
 
 #[test]
 fn help_and_completions_cover_every_command() {
-    let (help, script) = (grainery(["--help"]).ok(), grainery(["completions", "bash"]).ok());
-    let local = ["demo", "init", "serve"];
+    let help = grainery(["--help"]).ok();
+    let scripts = ["bash", "zsh", "fish"].map(|shell| grainery(["completions", shell]).ok());
+    let local = ["demo", "init", "serve", "sim"];
     let remote = "put get del incr add remove scan import status reseed verify backup restore";
     for command in remote.split(' ').chain(local) {
-        assert!(help.contains(&format!("\n  {command} ")) && script.contains(command), "{command}");
+        assert!(help.contains(&format!("\n  {command} ")), "{command}");
+        assert!(scripts.iter().all(|script| script.contains(command)), "{command}");
         let own = grainery([command, "--help"]).ok();
         assert_eq!(own.contains("--server"), !local.contains(&command), "{own}");
     }
