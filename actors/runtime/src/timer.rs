@@ -1,12 +1,11 @@
 //! Timers, which tick as turns and die with their activation.
 
-use std::{marker::PhantomData, sync::Arc, time::Duration};
+use std::marker::PhantomData;
 
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, oneshot},
-    time::timeout,
+    sync::{oneshot, watch},
+    time::sleep,
 };
 
 use crate::{
@@ -33,12 +32,7 @@ where
 
 /// Controls a timer, from anywhere, its own tick included. Dropping this does not cancel it.
 #[derive(Clone)]
-pub struct Timer(Arc<Shared>);
-
-struct Shared {
-    plan: Mutex<Plan>,
-    changed: Notify,
-}
+pub struct Timer(watch::Sender<Plan>);
 
 #[derive(Clone, Copy)]
 struct Plan {
@@ -56,14 +50,14 @@ impl Timer {
         method: impl for<'a> TimerFn<'a, G>,
     ) -> Self {
         let plan = Plan { schedule: Some(schedule), revision: 0, keep_alive: false };
-        let timer = Self(Arc::new(Shared { plan: Mutex::new(plan), changed: Notify::new() }));
-        let handle = timer.clone();
+        let (timer, plan) = watch::channel(plan);
+        let watched = plan.clone();
         let tick = move |revision, done| {
-            let (timer, method) = (handle.clone(), method.clone());
-            Job::timer(TimerTick { timer, revision, method, _done: done, grain: PhantomData })
+            let (plan, method) = (watched.clone(), method.clone());
+            Job::timer(TimerTick { plan, revision, method, _done: done, grain: PhantomData })
         };
-        life.spawn(timer.clone().run(life.clone(), Box::new(tick)));
-        timer
+        life.spawn(keep_ticking(plan, life.clone(), Box::new(tick)));
+        Self(timer)
     }
 
     /// Starts afresh on another schedule, unless it has been cancelled.
@@ -78,45 +72,51 @@ impl Timer {
 
     /// Makes each tick count as use, so that the grain is not collected as idle.
     pub fn keep_alive(self) -> Self {
-        self.0.plan.lock().keep_alive = true;
+        // Silently, or the wait for the next tick would begin again.
+        self.0.send_if_modified(|plan| {
+            plan.keep_alive = true;
+            false
+        });
         self
     }
 
     fn revise(&self, revise: impl FnOnce(Option<Schedule>) -> Option<Schedule>) {
-        let mut plan = self.0.plan.lock();
-        (plan.schedule, plan.revision) = (revise(plan.schedule), plan.revision + 1);
-        self.0.changed.notify_one();
+        self.0.send_modify(|plan| {
+            (plan.schedule, plan.revision) = (revise(plan.schedule), plan.revision + 1);
+        });
     }
+}
 
-    fn plan(&self) -> Plan {
-        *self.0.plan.lock()
-    }
-
-    async fn run(self, life: Life, tick: Box<dyn Fn(u64, oneshot::Sender<()>) -> Job + Send>) {
-        let mut last_ticked = None;
-        while let Plan { schedule: Some(schedule), revision, .. } = self.plan() {
-            let wait = match (last_ticked == Some(revision), schedule.period) {
-                (false, _) => schedule.delay,
-                (true, Some(period)) => period,
-                // A spent timer stays only while somebody could still change it.
-                (true, None) if Arc::strong_count(&self.0) > 2 => Duration::MAX,
-                (true, None) => return,
-            };
-            if timeout(wait, self.0.changed.notified()).await.is_err() {
-                let (done, ended) = oneshot::channel();
-                life.queue_tick(tick(revision, done));
-                let _ = ended.await;
-                last_ticked = Some(revision);
-                if self.plan().keep_alive {
-                    life.touch();
-                }
-            }
+async fn keep_ticking(
+    mut plan: watch::Receiver<Plan>,
+    life: Life,
+    tick: Box<dyn Fn(u64, oneshot::Sender<()>) -> Job + Send>,
+) {
+    let mut last_ticked = None;
+    loop {
+        let Plan { schedule, revision, .. } = *plan.borrow_and_update();
+        let Some(Schedule { delay, period }) = schedule else { return };
+        let wait = if last_ticked == Some(revision) { period } else { Some(delay) };
+        tokio::select! {
+            biased;
+            Ok(()) = plan.changed() => continue,
+            () = sleep(wait.unwrap_or_default()), if wait.is_some() => {}
+            // It is spent, and nobody is left who could change it.
+            else => return,
+        }
+        let (done, ended) = oneshot::channel();
+        life.queue_tick(tick(revision, done));
+        let _ = ended.await;
+        last_ticked = Some(revision);
+        let Plan { keep_alive, .. } = *plan.borrow();
+        if keep_alive {
+            life.touch();
         }
     }
 }
 
 struct TimerTick<G, F> {
-    timer: Timer,
+    plan: watch::Receiver<Plan>,
     revision: u64,
     method: F,
     /// Dropped with the tick, which tells the timer.
@@ -127,7 +127,8 @@ struct TimerTick<G, F> {
 impl<G: 'static, F: for<'a> TimerFn<'a, G>> Typed for TimerTick<G, F> {
     fn run<'a>(&'a mut self, grain: &'a mut Instance) -> BoxFuture<'a, Outcome> {
         Box::pin(async move {
-            if self.timer.plan().revision == self.revision {
+            let Plan { revision, .. } = *self.plan.borrow();
+            if revision == self.revision {
                 let mut turn = Turn::<G>::new(grain);
                 let tick = (self.method)(turn.exclusive());
                 if let Err(error) = tick.await {

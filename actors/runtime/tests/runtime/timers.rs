@@ -122,3 +122,17 @@ async fn a_timer_dies_with_its_activation_and_keeps_it_only_if_asked(sim: Sim) -
     assert!(cluster.silo_of(&keeper).is_some());
     Ok(())
 }
+
+#[sim::test(seeds = 1)]
+async fn a_spent_timer_is_freed_with_its_last_handle(sim: Sim) -> Result<()> {
+    let (_, metronome, log) = metronome(&sim, "plain").await?;
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let before = tasks();
+    for _ in 0..100 {
+        metronome.start_once().await?;
+        sim.advance(2 * SECOND).await;
+    }
+    assert_eq!(log.lines().len(), 100);
+    assert!(tasks() < before + 10, "{before} tasks became {}", tasks());
+    Ok(())
+}
