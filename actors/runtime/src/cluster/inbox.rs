@@ -76,10 +76,11 @@ impl Inbound {
         Self { requests: Resequencer::new(), watching_gap: false, silent_sweeps: 0 }
     }
 
-    /// Counts one more sweep since the last request.
-    pub fn silent_sweeps(&mut self) -> u32 {
-        self.silent_sweeps = self.silent_sweeps.saturating_add(1);
-        self.silent_sweeps
+    /// Counts a sweep. Returns how many whole intervals have passed without a request.
+    pub fn count_sweep(&mut self) -> u32 {
+        let intervals = self.silent_sweeps;
+        self.silent_sweeps = intervals.saturating_add(1);
+        intervals
     }
 }
 

@@ -60,7 +60,7 @@ impl Peers {
         let (now, directory) = (node.uptime(), node.directory());
         for peer in self.all() {
             peer.fail_pending(Fault::Timeout, |_, pending| pending.deadline() <= now);
-            let silent = peer.inbound.lock().silent_sweeps();
+            let silent = peer.inbound.lock().count_sweep();
             let is_forgotten = node.options.sweep_interval.saturating_mul(silent) > CLIENT_MEMORY;
             if is_forgotten && directory.view.member(&peer.id).is_none() && peer.is_idle() {
                 self.0.write().remove(&peer.id);
@@ -147,7 +147,7 @@ impl Peer {
             tracing::debug!(parent: &job.span, %trace_id, grain = %slot.id(), silo = %self.id, "calling");
         }
         let call = Call {
-            time_left: Duration::from_nanos(job.deadline.0.saturating_sub(self.node.uptime().0)),
+            time_left: job.deadline.since(self.node.uptime()),
             kind: &slot.kind.name,
             key: &slot.key,
             method: &call.method,

@@ -217,3 +217,19 @@ async fn clusters_in_one_process_share_nothing(sim: Sim) -> Result<()> {
     assert_eq!((west.grain::<Counter>("c").add(10).await?, sizes(&west)), (10, vec![2, 2]));
     Ok(())
 }
+
+#[sim::test(seeds = 2)]
+async fn a_rare_sweep_does_not_forget_which_calls_a_busy_client_has_made(sim: Sim) -> Result<()> {
+    let log = Log::default();
+    let cluster = builder(&sim, 1, &log).options(|options| options.sweep_interval = HOUR);
+    let cluster = cluster.start().await?;
+    sim.advance(HOUR - SECOND - sim.elapsed()).await;
+    sim.between(&cluster, &cluster).duplicate(1.0);
+    let mut calls = 0;
+    while sim.elapsed() < HOUR + SECOND {
+        cluster.grain::<Counter>("busy").note("called".into()).await?;
+        calls += 1;
+    }
+    assert_eq!(log.count("called"), calls);
+    Ok(())
+}
