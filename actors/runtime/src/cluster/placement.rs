@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, atomic::Ordering},
 };
 
@@ -27,7 +28,8 @@ pub enum Placement {
 
 /// Chooses a silo for a new activation.
 pub trait PlacementStrategy: fmt::Debug + Send + Sync + 'static {
-    /// Picks one of `candidates`, of which there is at least one. `None` places it by hash.
+    /// Picks one of `candidates`, of which there is at least one. `None` places it by hash, and so
+    /// does a panic.
     fn choose<'a>(&self, grain: &GrainId, candidates: &'a [Candidate]) -> Option<&'a Candidate>;
 }
 
@@ -65,7 +67,14 @@ impl Placement {
             Self::Random => candidates.get(node.random() as usize % candidates.len()),
             Self::PreferLocal => candidates.iter().find(|silo| silo.is_local),
             Self::LeastLoaded => candidates.iter().min_by_key(|silo| silo.activations),
-            Self::Custom(strategy) => strategy.choose(&slot.id(), &candidates),
+            Self::Custom(strategy) => {
+                // Unwinding from here would leave the slot starting for ever.
+                let choose = AssertUnwindSafe(|| strategy.choose(&slot.id(), &candidates));
+                catch_unwind(choose).unwrap_or_else(|_| {
+                    tracing::error!(grain = %slot.id(), "a placement strategy panicked");
+                    None
+                })
+            }
         };
         let chosen = chosen.map_or(home, |silo| &silo.id);
         if *chosen != node.id {

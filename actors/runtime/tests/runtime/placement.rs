@@ -80,6 +80,23 @@ async fn a_strategy_of_ones_own_decides(sim: Sim) -> Result<()> {
     Ok(())
 }
 
+#[derive(Debug)]
+struct Panics;
+
+impl PlacementStrategy for Panics {
+    fn choose<'a>(&self, _: &GrainId, _: &'a [Candidate]) -> Option<&'a Candidate> {
+        panic!("the strategy panics on purpose")
+    }
+}
+
+#[sim::test(seeds = 1)]
+async fn a_grain_whose_strategy_panics_is_placed_by_hash(sim: Sim) -> Result<()> {
+    sim.allow_panics();
+    let (_, counts) = spread(&sim, Placement::Custom(Arc::new(Panics))).await?;
+    assert_eq!(counts, spread(&sim, Placement::Hash).await?.1);
+    Ok(())
+}
+
 #[derive(Grain)]
 #[grain(name = "hasher", key = (), options = Self::three_per_silo)]
 struct Hasher {
