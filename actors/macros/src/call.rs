@@ -3,11 +3,14 @@
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 use syn::{
-    Attribute, Error, FnArg, ImplItemFn, Meta, Pat, Result, ReturnType, Type, Visibility,
-    ext::IdentExt, parse_quote,
+    Error, FnArg, ImplItemFn, Meta, Pat, Result, ReturnType, Type, Visibility, ext::IdentExt,
+    parse_quote,
 };
 
-use crate::{methods::Markers, type_name};
+use crate::{
+    methods::{Markers, attributes},
+    type_name,
+};
 
 /// What every reference can do already, through `GrainRef`.
 const RESERVED: [&str; 3] = ["deactivate", "location", "move_to"];
@@ -16,7 +19,8 @@ pub struct Call {
     name: Ident,
     marker: Ident,
     vis: Visibility,
-    docs: Vec<Attribute>,
+    docs: TokenStream,
+    cfg: TokenStream,
     arguments: Vec<Ident>,
     types: Vec<Type>,
     returned: Type,
@@ -88,12 +92,8 @@ impl Call {
             name,
             marker: format_ident!("GrainMethod{index}"),
             vis: method.vis.clone(),
-            docs: method
-                .attrs
-                .iter()
-                .filter(|attribute| attribute.path().is_ident("doc"))
-                .cloned()
-                .collect(),
+            docs: attributes(method, "doc"),
+            cfg: attributes(method, "cfg"),
             arguments,
             types,
             returned,
@@ -120,7 +120,7 @@ impl Call {
     }
 
     pub fn definition(&self, grain: &Type) -> TokenStream {
-        let Self { name, marker, types, access, inline, .. } = self;
+        let Self { name, marker, cfg, types, access, inline, .. } = self;
         let wire_name = name.unraw().to_string();
         let arguments: Vec<_> =
             (0..types.len()).map(|index| format_ident!("argument{index}")).collect();
@@ -139,8 +139,10 @@ impl Call {
             }
         };
         quote! {
+            #cfg
             struct #marker;
 
+            #cfg
             #[allow(clippy::let_unit_value, clippy::unit_arg)]
             impl ::grainery::Method<#grain> for #marker {
                 const NAME: &'static str = #wire_name;
@@ -162,7 +164,7 @@ impl Call {
     }
 
     pub fn stub(&self) -> TokenStream {
-        let Self { name, marker, vis, docs, arguments, types, .. } = self;
+        let Self { name, marker, vis, docs, cfg, arguments, types, .. } = self;
         let (ok, err) = self.outcome();
         let future = quote! {
             impl ::core::future::Future<Output = ::grainery::Result<#ok, #err>> + ::core::marker::Send
@@ -173,7 +175,8 @@ impl Call {
             _ => (future, quote!(call::<#marker>)),
         };
         quote! {
-            #(#docs)*
+            #docs
+            #cfg
             #[inline]
             #vis fn #name(&self, #(#arguments: #types),*) -> #returned {
                 ::grainery::GrainRef::#send(self, (#(#arguments,)*))
@@ -182,8 +185,8 @@ impl Call {
     }
 
     pub fn handler_arm(&self) -> TokenStream {
-        let (name, marker) = (self.name.unraw().to_string(), &self.marker);
-        quote!(#name => ::core::option::Option::Some(::grainery::Handler::of::<Self, #marker>()),)
+        let (name, marker, cfg) = (self.name.unraw().to_string(), &self.marker, &self.cfg);
+        quote!(#cfg #name => ::core::option::Option::Some(::grainery::Handler::of::<Self, #marker>()),)
     }
 }
 

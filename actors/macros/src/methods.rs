@@ -27,6 +27,13 @@ impl Markers {
     }
 }
 
+/// The method's attributes of this name. A `cfg` is still there, whether or not it holds, so all
+/// that is generated for the method must repeat it.
+pub fn attributes(method: &ImplItemFn, name: &str) -> TokenStream {
+    let named = method.attrs.iter().filter(|attribute| attribute.path().is_ident(name));
+    quote!(#(#named)*)
+}
+
 pub fn expand(mut block: ItemImpl) -> TokenStream {
     let markers: Vec<_> = methods_mut(&mut block).map(Markers::take).collect();
     // After an error the block still stands, with an empty impl, so that no other errors follow.
@@ -76,7 +83,8 @@ fn generate(block: &ItemImpl, markers: Vec<Markers>) -> Result<TokenStream> {
                 hooks.push(hook(method, quote!(on_deactivate), Some(reason))?);
             }
             [.., true] => {
-                reminders.push((method.sig.ident.unraw().to_string(), invoke(method, 1)?))
+                let (cfg, name) = (attributes(method, "cfg"), method.sig.ident.unraw().to_string());
+                reminders.push((quote!(#cfg #name), invoke(method, 1)?));
             }
             _ if method.sig.receiver().is_some()
                 && !matches!(method.vis, Visibility::Inherited) =>
@@ -141,7 +149,8 @@ fn hook(
 ) -> Result<TokenStream> {
     let call = invoke(method, usize::from(parameter.is_some()))?;
     let used = parameter.as_ref().map(|_| quote!(let _ = &argument;));
-    Ok(quote!(async fn #name(&mut self, #parameter) -> ::grainery::Result<()> { #used #call }))
+    let cfg = attributes(method, "cfg");
+    Ok(quote!(#cfg async fn #name(&mut self, #parameter) -> ::grainery::Result<()> { #used #call }))
 }
 
 /// Calls a hook or reminder, which may leave out its `argument`, its `async` and its result.

@@ -271,3 +271,36 @@ async fn another_version_of_a_grain_serves_the_methods_that_it_shares(sim: Sim) 
     }
     Ok(())
 }
+
+#[derive(Grain)]
+#[grain(name = "optional", key = ())]
+struct Optional;
+
+#[grainery::methods]
+impl Optional {
+    #[cfg(false)]
+    pub fn absent(&self, _: NoSuchType) {}
+
+    #[cfg(false)]
+    #[reminder]
+    fn never(&mut self) {}
+
+    #[cfg(false)]
+    #[on_activate]
+    fn unused(&mut self) {}
+
+    #[cfg(test)]
+    pub fn present(&self) {}
+
+    #[cfg(test)]
+    #[reminder]
+    fn daily(&mut self) {}
+}
+
+#[test]
+fn a_method_that_is_configured_out_is_not_part_of_its_grain() {
+    use grainery::Methods;
+
+    assert!(Optional::handler("present").is_some() && Optional::handler("absent").is_none());
+    assert_eq!(Optional::REMINDERS, ["daily"]);
+}
