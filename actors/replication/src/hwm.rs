@@ -11,6 +11,7 @@ use grainery_tree::{
     model::{Origin, SiteId, Vector},
 };
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 
 use crate::{DeadLetter, Result, ship::Shipper, site::Site};
 
@@ -39,6 +40,8 @@ pub(crate) struct HwmStore {
     /// Under steady writes a peer's latest report is always ahead of this site, so reaping uses
     /// the one from the pass before.
     earlier: BTreeMap<String, Vector>,
+    /// Held by the pass that is running, which can outlast many intervals.
+    reaping: Arc<Mutex<()>>,
 }
 
 #[grainery::methods]
@@ -141,6 +144,7 @@ impl HwmStore {
         if !site.enrolled.contains_key(&tree) {
             return Ok(());
         }
+        let Ok(alone) = self.reaping.clone().try_lock_owned() else { return Ok(()) };
         let local = replica.stats().await?.vector;
         let mut reports = Vec::new();
         for peer in &site.peers {
@@ -162,6 +166,7 @@ impl HwmStore {
             if let Err(error) = replica.reap(reports).await {
                 tracing::warn!(tree, %error, "reaping failed, and will be tried again");
             }
+            drop(alone);
         });
         Ok(())
     }

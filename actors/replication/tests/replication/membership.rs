@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use grainery_runtime::observe::Event;
 use grainery_tree::model::SiteId;
 
 use crate::support::*;
@@ -111,6 +112,31 @@ async fn tombstones_and_expired_keys_are_reaped_under_steady_writes(sim: Sim) ->
         sim.advance(SECOND).await;
     }
     assert_eq!((stored(&sites.t("a")).await?.rows, stored(&sites.t("b")).await?.rows), (2, 2));
+    Ok(())
+}
+
+#[sim::test(seeds = 1)]
+async fn a_reap_that_outlasts_its_interval_is_not_joined_by_others(sim: Sim) -> Outcome {
+    let sites = pair(&sim).options(|options| options.reap_interval = 5 * SECOND).start().await?;
+    sites.t("a").delete("key").await?;
+    sites.agree().await?;
+    let (a, stalled_at) = (sites.cluster("a"), sim.elapsed());
+    a.disk().of_kind("tree.wal").stall();
+    sim.advance(25 * SECOND).await;
+    // Each pass makes this call once, as it begins.
+    let begins_a_pass = |entry: &&sim::Entry| {
+        matches!(&entry.what, sim::What::Runtime(Event::Called { method: "abort_strangers", .. }))
+            && entry.host == Some(a.silos()[0])
+            && entry.at > stalled_at
+    };
+    let passes = sim.trace().entries().filter(begins_a_pass).count();
+    assert_eq!(passes, 1);
+
+    a.disk().heal();
+    sim.advance(MINUTE).await;
+    sites.t("a").delete("later").await?;
+    sim.advance(MINUTE).await;
+    assert_eq!(stored(&sites.t("a")).await?.rows, 0);
     Ok(())
 }
 
