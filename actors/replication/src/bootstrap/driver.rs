@@ -82,7 +82,7 @@ impl Driver {
                 self.fail(error).await?;
                 continue;
             };
-            if error == ReplicationError::Timeout {
+            if error == ReplicationError::Timeout && phase == Phase::ApplyingSnapshot {
                 // The link may be too slow to carry a whole chunk in time.
                 self.options.snapshot_chunk_bytes /= 4;
             }

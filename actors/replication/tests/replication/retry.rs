@@ -143,6 +143,16 @@ async fn a_link_too_slow_for_whole_chunks_is_asked_for_smaller_ones(sim: Sim) ->
 }
 
 #[sim::test(seeds = 1)]
+async fn timeouts_before_any_chunk_is_asked_for_leave_their_size_alone(sim: Sim) -> Outcome {
+    let (sites, tap) = unshipped(pair(&sim)).await?;
+    let mut timeouts = 0..3;
+    tap.on_call(move |_| timeouts.next().map_or(Ok(()), |_| Err(ReplicationError::Timeout)));
+    assert_eq!(sites.seed("b", "a").await?.retries, 3);
+    assert_eq!(tap.streams()[0].chunk_bytes, 512);
+    Ok(())
+}
+
+#[sim::test(seeds = 1)]
 async fn a_panic_in_a_transport_is_a_fault_like_any_other(sim: Sim) -> Outcome {
     sim.allow_panics();
     let (sites, tap) = staged(pair(&sim)).await?;
