@@ -270,5 +270,10 @@ fn check_name(what: &str, name: &str) -> Result<()> {
         let why = format!("a {what} can be at most {MAX_NAME_BYTES} bytes long");
         return Err(ReplicationError::Invalid(why));
     }
-    named(what, name)
+    named(what, name)?;
+    if name.contains(char::is_control) {
+        let why = format!("the {what} {name:?} must not hold control characters");
+        return Err(ReplicationError::Invalid(why));
+    }
+    Ok(())
 }

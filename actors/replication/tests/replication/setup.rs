@@ -21,6 +21,8 @@ fn a_bad_set_up_is_refused_with_its_cause() {
         (site("a").peer("a").in_process(&network), "two sites have the id `a`"),
         (site("a").enrol(""), "tree name must not be blank"),
         (site("a").enrol(&"t".repeat(201)), "at most 200 bytes"),
+        (site("a").enrol("orders\n"), r#"tree name "orders\n" must not hold control"#),
+        (site("a").peer("b\r").in_process(&network), r#"site id "b\r" must not hold control"#),
         (site("a").enrol("sys-users"), "`sys-` trees stay on their site"),
         (site("a").options(|o| o.ship_batch_size = 0), "`ship_batch_size` must be from 1"),
         (site("a").options(|o| o.heartbeat_interval = Duration::ZERO), "`heartbeat_interval`"),
