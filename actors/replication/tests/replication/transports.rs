@@ -20,14 +20,21 @@ async fn the_in_process_transport_keeps_the_contract(_sim: Sim) -> Outcome {
     Ok(contract::check_push_transport(in_process).await?)
 }
 
+async fn simulated(sim: &Sim, server: Client) -> Link {
+    let serve = move |_, from, request| Link::serve(server.clone(), from, request);
+    sim.cluster().name(contract::SERVER).serve(serve).start().await.unwrap();
+    Link(sim.cluster().name(contract::CALLER).start().await.unwrap().links())
+}
+
 #[sim::test(seeds = 1)]
 async fn the_simulated_link_keeps_the_push_contract(sim: Sim) -> Outcome {
-    let connect = async |server: Client| {
-        let serve = move |_, from, request| Link::serve(server.clone(), from, request);
-        sim.cluster().name(contract::SERVER).serve(serve).start().await.unwrap();
-        Link(sim.cluster().name(contract::CALLER).start().await.unwrap().links())
-    };
-    Ok(contract::check_push_transport(connect).await?)
+    Ok(contract::check_push_transport(async |server: Client| simulated(&sim, server).await).await?)
+}
+
+#[sim::test(seeds = 1)]
+async fn the_simulated_link_keeps_the_snapshot_contract(sim: Sim) -> Outcome {
+    let connect = async |server: Client| simulated(&sim, server).await;
+    Ok(contract::check_snapshot_transport(connect).await?)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
