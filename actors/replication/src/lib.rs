@@ -53,20 +53,26 @@ pub use wire::{Ack, Push, Refusal, Route, SnapshotMetadata, SnapshotRequest, Str
 
 /// The ids of replication's grains, for finding, moving or deactivating them in a test.
 pub mod grains {
-    use grainery_runtime::{GrainId, Key};
+    use grainery_runtime::{Grain, GrainId, IntoKey, Key};
+
+    use crate::{bootstrap::Coordinator, hwm::HwmStore, ship::Shipper};
+
+    fn id<G: Grain>(key: impl IntoKey<G::Key>) -> GrainId {
+        GrainId { kind: G::NAME.into(), key: key.into_key().to_text() }
+    }
 
     /// The grain that ships `tree` to `peer`.
     pub fn shipper(tree: &str, peer: &str) -> GrainId {
-        GrainId { kind: "shipper".into(), key: (tree.to_owned(), peer.to_owned()).to_text() }
+        id::<Shipper>((tree, peer))
     }
 
     /// The grain that bootstraps `tree`.
     pub fn coordinator(tree: &str) -> GrainId {
-        GrainId { kind: "bootstrap-coordinator".into(), key: tree.into() }
+        id::<Coordinator>(tree)
     }
 
     /// The grain that stores the peers' high-water marks for `tree`.
     pub fn hwm_store(tree: &str) -> GrainId {
-        GrainId { kind: "hwm-store".into(), key: tree.into() }
+        id::<HwmStore>(tree)
     }
 }

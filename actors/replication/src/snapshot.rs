@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
 use grainery_runtime::Client;
 use grainery_tree::{
-    Export, ExportId, ExportRequest, Replica, Tree,
+    Export, ExportId, ExportRequest, Replica,
     model::{Chunk, Hlc},
 };
 use tokio::time::{Instant, sleep_until};
@@ -114,13 +114,14 @@ impl<P: SnapshotProvider> SnapshotProvider for Filtered<P> {
 
     async fn stream(&self, node: &Client, mut request: StreamRequest) -> Result<Chunks> {
         let ranges = std::mem::take(&mut request.snapshot.ranges);
-        let mode = Tree::open(node, &request.snapshot.route.tree)?.mode();
         let chunks = self.0.stream(node, request).await?;
         if ranges.is_empty() {
             return Ok(chunks);
         }
         let filter = move |chunk: Result<_>| {
-            Ok(Chunk::decode(&chunk?)?.restrict(mode, &ranges, Hlc::ZERO).encode())
+            let chunk = Chunk::decode(&chunk?)?;
+            let mode = chunk.mode;
+            Ok(chunk.restrict(mode, &ranges, Hlc::ZERO).encode())
         };
         Ok(chunks.map(filter).boxed())
     }
