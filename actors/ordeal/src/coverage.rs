@@ -37,6 +37,7 @@ paths! {
     LeavesMerged: "small leaves merge",
     Overlay: "a checkpoint leaves overlays on the leaves",
     TransactionTimedOut: "a commit comes after its transaction's abort",
+    CommitForgotten: "a site that has lost a commit aborts its transaction",
     UnknownWriteMade: "a write of unknown fate was made",
     RecordsLostWithDisk: "a disk is lost or rewound with records on it",
     OwnRecordsReturned: "a site gets back its own lost records",

@@ -79,9 +79,9 @@ impl TreePlan {
         options.reap_interval = (!is_replicated).then(|| millis(dice, &[1_000, 4_000]));
 
         let mut keys = *dice.pick(&[1, 2, 4, 8, 20]);
-        if number == 0 && dice.chance(0.02) {
+        if number == 0 && dice.chance(0.04) {
             (keys, options.leaf_bytes, options.checkpoint_bytes) =
-                (WIDE_KEYS, WIDE_LEAF_BYTES, 1_000);
+                (WIDE_KEYS, WIDE_LEAF_BYTES, *dice.pick(&[100, 200, 500]));
             options.gate = GateOptions::default();
         }
         let plain = (0..keys).map(|n| Bytes::from(format!("k{n}")));

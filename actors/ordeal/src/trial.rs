@@ -128,7 +128,7 @@ async fn ordeal(sim: Sim, notes: &RefCell<Notes>, kept: &RefCell<Option<Evidence
 
     let workload =
         Workload::prepare(&world, &mut dice).await.map_err(|error| format!("[start] {error}"))?;
-    let recovery = faults::chaos(&world).during(workload.run(&mut dice)).await;
+    let recovery = faults::chaos(&world, &workload).during(workload.run(&mut dice)).await;
     let ending = match recovery {
         Ok(()) => aftermath::demand_health(&world, &workload, &mut dice).await,
         Err(error) => Err(format!("[recovery] {error}")),

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::try_join_all;
 use grainery_replication::{Replication, Replicator, sim::Link};
 use grainery_runtime::{Client, Result, SiloBuilder};
-use grainery_sim::{Cluster, Sim};
+use grainery_sim::{Cluster, SiloId, Sim};
 use grainery_tree::{Tree, Trees};
 
 use crate::{
@@ -49,10 +49,16 @@ impl World {
 
     /// The way to a tree through its site's client, which no fault kills or skews.
     pub fn door(&self, place: Place) -> Door<'_> {
-        self.door_on(self.clusters[place.site].client(), Duration::ZERO, place)
+        self.door_from(None, place)
     }
 
-    pub fn door_on(&self, node: Client, skew: Duration, place: Place) -> Door<'_> {
+    /// The same, or the way from a running silo.
+    pub fn door_from(&self, silo: Option<SiloId>, place: Place) -> Door<'_> {
+        let cluster = &self.clusters[place.site];
+        let (node, skew) = match silo {
+            Some(silo) => (cluster.on(silo), self.scenario.faults.skew()),
+            None => (cluster.client(), Duration::ZERO),
+        };
         let tree = Tree::open(&node, &self.scenario.trees[place.tree].name);
         Door { world: self, place, tree: tree.expect("the node has trees"), node, skew }
     }

@@ -61,7 +61,8 @@ pub enum Mishap {
 }
 
 impl Mishap {
-    pub(crate) const USUAL: [Self; 22] = [
+    /// The kinds that chaos picks from unless it is told otherwise.
+    pub const USUAL: &[Self] = &[
         Self::Kill,
         Self::Stop,
         Self::AddSilo,

@@ -40,8 +40,8 @@ pub(super) fn compile<'a>(
         effects: BTreeMap::new(),
         states: vec![vec![(0, Rc::default())]; scenario.silos.len()],
     };
-    let mut compiler =
-        Compiler { chronicle, coverage, known: BTreeMap::new(), prepared: Vec::new() };
+    let (known, prepared, committed) = Default::default();
+    let mut compiler = Compiler { chronicle, coverage, known, prepared, committed };
     for sighting in sightings {
         compiler.take(sighting).map_err(|how| format!("{how}, {sighting}"))?;
     }
@@ -54,6 +54,7 @@ struct Compiler<'a, 'c> {
     /// Each record's place in the chronicle, and its bytes.
     known: BTreeMap<Dot, (usize, Vec<u8>)>,
     prepared: Vec<(TxId, Effect)>,
+    committed: Vec<TxId>,
 }
 
 impl Compiler<'_, '_> {
@@ -145,6 +146,7 @@ impl Compiler<'_, '_> {
                 self.prepared.extend(effects.drain(..).map(|it| (tx, it)))
             }
             model::Record::Commit(tx, _) => {
+                self.committed.push(tx);
                 let prepared =
                     self.prepared.iter().filter(|it| it.0 == tx && it.1.is_within(&seen));
                 effects.extend(prepared.map(|(_, prepared)| match prepared.verb {
@@ -153,6 +155,9 @@ impl Compiler<'_, '_> {
                     }
                     _ => Effect { dot, hlc, replaces: Some(seen.clone()), ..prepared.clone() },
                 }));
+            }
+            model::Record::Abort(tx) if self.committed.contains(&tx) => {
+                self.coverage.count(Path::CommitForgotten);
             }
             model::Record::Write(_) | model::Record::Abort(_) => {}
         }

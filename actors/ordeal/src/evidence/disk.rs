@@ -20,7 +20,10 @@ use serde::{
 use tokio::sync::Notify;
 
 use super::{Evidence, Fact, Place};
-use crate::scenario::{SITE_NAMES, Scenario};
+use crate::{
+    coverage::Path,
+    scenario::{SITE_NAMES, Scenario},
+};
 
 const ROWS: &[u8] = b"tree/rows/";
 const RESTORE_SLOT: [u8; 8] = 1_u64.to_be_bytes();
@@ -190,6 +193,10 @@ impl Platter {
         }
         for staging in all(Kind::Staging) {
             self.witness_staging(staging, all(Kind::Checkpoint).next());
+        }
+        let stacks = |checkpoint: &Stored| field::<Vec<IgnoredAny>>(&checkpoint.value, 5);
+        if all(Kind::Checkpoint).any(|checkpoint| !stacks(checkpoint).is_empty()) {
+            self.evidence.reached(Path::Overlay);
         }
         if all(Kind::Unlisted).count() > 1 {
             self.splits.fetch_add(1, Relaxed);

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub(crate) use self::{
-    disk::{Cue, Kind, Platter},
+    disk::{Cue, Image, Kind, Platter},
     wire::Wiretap,
 };
 use crate::coverage::{Coverage, Path};

@@ -12,9 +12,6 @@ impl Door<'_> {
         let Ok(status) = status.await else { return self.tree.stats().await.map(|_| None) };
         self.file(began, Fact::Claimed((&status.stats.vector).into()));
         self.file(began, Fact::Weighed { unfolded_bytes: status.stats.unfolded_bytes });
-        if status.stats.overlays > 0 {
-            self.world.evidence.reached(Path::Overlay);
-        }
         for shipper in &status.peers {
             let peer = SITE_NAMES.iter().position(|name| *name == shipper.site);
             let peer = peer.expect("a site of the scenario");

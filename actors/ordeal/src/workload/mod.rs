@@ -18,7 +18,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-enum Operation {
+pub(crate) enum Operation {
     Write,
     Batch,
     Atomic,
@@ -112,29 +112,24 @@ impl<'a> Workload<'a> {
                 return;
             }
             let door = self.any_door(site, &mut dice);
-            if let Err(error) = self.attempt(&door, &mut dice).await {
-                world.evidence.saw(door.place, Fact::Failed(error));
-            }
+            self.perform(*dice.pick(&self.menu), &door, &mut dice).await;
         }
     }
 
     fn any_door(&self, site: usize, dice: &mut Dice) -> Door<'a> {
         let place = Place { site, tree: dice.range(0..self.world.scenario.trees.len()) };
-        let (cluster, skew) = (&self.world.clusters[site], self.world.scenario.faults.skew());
-        let mut door = match &cluster.silos()[..] {
-            silos @ [_, ..] if dice.chance(0.6) => {
-                self.world.door_on(cluster.on(*dice.pick(silos)), skew, place)
-            }
-            _ => self.world.door(place),
-        };
+        let silos = self.world.clusters[site].silos();
+        let silo = (!silos.is_empty() && dice.chance(0.6)).then(|| *dice.pick(&silos));
+        let mut door = self.world.door_from(silo, place);
         if self.has_aliases && dice.chance(0.5) {
             door.tree = door.alias().expect("the node has trees");
         }
         door
     }
 
-    async fn attempt(&self, door: &Door<'_>, dice: &mut Dice) -> Result<(), TreeError> {
-        match *dice.pick(&self.menu) {
+    /// Tries one operation, and files what came of it.
+    pub async fn perform(&self, operation: Operation, door: &Door<'_>, dice: &mut Dice) {
+        let result = match operation {
             Operation::Write => door.write(self.intent(door, dice)).await,
             Operation::Batch => door.batch(self.intents(door, dice)).await,
             Operation::Atomic => door.atomic(self.intents(door, dice)).await,
@@ -153,6 +148,9 @@ impl<'a> Workload<'a> {
             Operation::Verify => door.verify(door.any_peer(dice)).await,
             Operation::Repair => door.repair(door.any_peer(dice), door.any_range(dice)).await,
             Operation::Reseed => door.reseed(door.any_peer(dice)).await,
+        };
+        if let Err(error) = result {
+            self.world.evidence.saw(door.place, Fact::Failed(error));
         }
     }
 
