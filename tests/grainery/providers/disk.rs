@@ -188,7 +188,7 @@ async fn a_disk_that_fills_in_mid_write_recovers() {
     let sled = Sled::open(disk.store()).unwrap();
     put(&sled, "kept", "value").await.unwrap();
     let fill = async {
-        while fs::metadata(disk.store().join("db")).unwrap().len() < 2 << 20 {
+        while fs::metadata(disk.store().join("values")).unwrap().len() < 2 << 20 {
             tokio::task::yield_now().await;
         }
         disk.fill()

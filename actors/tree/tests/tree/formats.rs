@@ -2,7 +2,10 @@
 
 use std::{fs, path::Path, sync::Arc};
 
-use grainery::{Silo, storage::Sled};
+use grainery::{
+    Silo,
+    storage::{Sled, Storage},
+};
 
 use crate::support::*;
 
@@ -21,8 +24,9 @@ async fn a_version_1_data_directory_opens_and_takes_writes() -> Outcome {
         fs::copy(file.path(), directory.path().join(file.file_name()))?;
     }
     let trees = Trees::new("a").resolver(Arc::new(|tree: &str| tree.parse().ok()));
-    let silo =
-        trees.install(Silo::builder().storage(Arc::new(Sled::open(&directory)?))).start().await?;
+    let sled = Arc::new(Sled::open(&directory)?);
+    assert_eq!(sled.read(b"large").await?.unwrap().value, [7; 3000][..]);
+    let silo = trees.install(Silo::builder().storage(sled)).start().await?;
     let open = |name| Tree::open(&silo, name);
 
     assert_eq!(Tree::list(&silo).await?, ["alias", "lww", "or-set", "pn-counter"]);

@@ -1,25 +1,22 @@
-//! The store's directory: its lock, its format version, and sled's files inside it.
+//! The store's directory: its lock, its format version, its files and its free space.
 
 use std::{
     fs::{self, File, TryLockError},
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
-use backon::{BlockingRetryable, ConstantBuilder};
-
-use super::{from_io, from_sled};
+use super::{from_io, job::Job};
 use crate::storage::StorageError;
 
 const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "grainery sled ";
-const SEAL_FILE: &str = "seal";
+const SALVAGE_FILE: &str = "salvage";
 
-/// sled puts a node of over a quarter of a segment in a blob file, which it never syncs.
-const SEGMENT_BYTES: usize = 8 << 20;
-const CACHE_BYTES: u64 = 64 << 20;
+/// Batches are refused before the disk is really full, because sled cannot then be read or
+/// reopened. Those that only delete may use half of this.
+const RESERVE_BYTES: u64 = 32 << 20;
 
 /// A locked directory in a format that this build reads.
 pub(super) struct Directory {
@@ -75,71 +72,60 @@ impl Directory {
         }
     }
 
-    /// Opens sled, and its data file for syncing.
-    pub fn open_sled(&self) -> Result<(sled::Db, File), StorageError> {
-        // Without sled's periodic flusher, every write to the file is followed by one of our syncs.
-        let config = || {
-            sled::Config::new()
-                .path(&self.path)
-                .segment_size(SEGMENT_BYTES)
-                .cache_capacity(CACHE_BYTES)
-                .flush_every_ms(None)
-        };
-        // sled's own lock outlives a closed database until its I/O threads let go.
-        let patience =
-            ConstantBuilder::new().with_delay(Duration::from_millis(2)).with_max_times(5000);
-        let db = (|| config().open())
-            .retry(patience)
-            .sleep(park)
-            .when(|error| error.to_string().contains("could not acquire lock"))
-            .call()
-            .map_err(from_sled)?;
-        sync(&self.path.join("conf")).and_then(|()| sync(&self.path)).map_err(from_io)?;
-        Ok((db, File::options().write(true).open(self.path.join("db")).map_err(from_io)?))
+    pub fn journal(&self) -> PathBuf {
+        self.path.join("journal")
     }
 
-    pub fn free_bytes(&self) -> Result<u64, StorageError> {
-        fs2::available_space(&self.path).map_err(from_io)
+    pub fn values(&self) -> PathBuf {
+        self.path.join("values")
     }
 
-    /// Records the rows' digest on closing. sled takes damage in its log for the torn end that a
-    /// crash leaves, and would silently open an older state.
-    pub fn seal(&self, digest: u64) -> io::Result<()> {
-        let mut file = File::create(self.path.join(SEAL_FILE))?;
-        file.write_all(&digest.to_be_bytes())?;
-        file.sync_all().and_then(|()| sync(&self.path))
-    }
-
-    /// Checks the rows against the seal, if the store was closed with one, and removes it.
-    pub fn unseal(&self, digest: u64) -> Result<(), StorageError> {
-        let seal = self.path.join(SEAL_FILE);
-        match fs::read(&seal) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            Err(error) => Err(from_io(error)),
-            // A shorter one was cut off by a crash.
-            Ok(sealed) if sealed.len() == 8 && sealed != digest.to_be_bytes() => {
-                Err(StorageError::Corrupt(format!(
-                    "the store in {} no longer holds the rows it was closed with; restore it from \
-                     a backup, or delete {} to open what is left",
-                    self.path.display(),
-                    seal.display()
-                )))
-            }
-            Ok(_) => fs::remove_file(seal).and_then(|()| sync(&self.path)).map_err(from_io),
+    pub fn create_files(&self) -> io::Result<()> {
+        for file in [self.journal(), self.values()] {
+            File::options().append(true).create(true).open(file)?.sync_all()?;
         }
+        sync(&self.path)
+    }
+
+    /// Whether an operator has asked for whatever is left of a damaged store.
+    pub fn is_to_be_salvaged(&self) -> bool {
+        self.path.join(SALVAGE_FILE).exists()
+    }
+
+    pub fn end_salvage(&self) -> io::Result<()> {
+        fs::remove_file(self.path.join(SALVAGE_FILE)).and_then(|()| sync(&self.path))
+    }
+
+    pub fn free_space(&self) -> FreeSpace {
+        FreeSpace(fs2::available_space(&self.path).unwrap_or(u64::MAX))
+    }
+
+    /// Closing the file is not enough while a child process, just forked, shares it.
+    pub fn unlock(&self) {
+        _ = self.lock.unlock();
     }
 }
 
 impl Drop for Directory {
     fn drop(&mut self) {
-        // Closing the file is not enough while a child process, just forked, shares it.
-        _ = self.lock.unlock();
+        self.unlock();
     }
 }
 
-#[expect(clippy::disallowed_methods, reason = "sled is never part of a seeded run")]
-fn park(duration: Duration) {
-    std::thread::sleep(duration);
+/// The bytes that are left for a group of batches.
+pub(super) struct FreeSpace(u64);
+
+impl FreeSpace {
+    pub fn is_ample(&self) -> bool {
+        self.0 >= RESERVE_BYTES
+    }
+
+    pub fn claim(&mut self, job: &Job) -> Result<(), StorageError> {
+        let reserve = if job.heads().next().is_some() { RESERVE_BYTES } else { RESERVE_BYTES / 2 };
+        let left = self.0.checked_sub(2 * job.size() as u64).filter(|&left| left >= reserve);
+        self.0 = left.ok_or(StorageError::Full)?;
+        Ok(())
+    }
 }
 
 fn create_durably(path: &Path) -> io::Result<()> {
@@ -149,7 +135,7 @@ fn create_durably(path: &Path) -> io::Result<()> {
 }
 
 /// Only Unix can sync a directory, or a file opened for reading.
-fn sync(path: &Path) -> io::Result<()> {
+pub(super) fn sync(path: &Path) -> io::Result<()> {
     if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
 }
 
@@ -161,7 +147,8 @@ fn refuse(path: &Path, why: &str) -> StorageError {
 pub(super) fn blame(path: &Path, error: StorageError) -> StorageError {
     match error {
         StorageError::Corrupt(cause) => StorageError::Corrupt(format!(
-            "the store in {} cannot be read ({cause}); restore it from a backup",
+            "the store in {} cannot be read ({cause}); restore it from a backup, or put an empty \
+             file named `{SALVAGE_FILE}` there to try to open what is left",
             path.display()
         )),
         StorageError::Unavailable(cause) => refuse(path, &format!("cannot be opened: {cause}")),

@@ -1,66 +1,94 @@
-//! The bytes stored under a row's own key.
+//! What is kept under a row's key, in the journal and in the index.
 
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
 
+use super::{BLOCK_BYTES, Result};
 use crate::storage::{ETag, MAX_VALUE_BYTES, StorageError};
 
-/// Larger pieces could make a sled node into a blob file, which sled never syncs.
-pub(super) const PIECE_BYTES: usize = 64 << 10;
+/// Larger values stay out of sled, which rewrites a whole node whenever it splits one.
+const SMALL_BYTES: usize = 2 << 10;
 
 const INLINE: u8 = 0;
-const SPLIT: u8 = 1;
+const APART: u8 = 1;
 
+#[derive(Clone)]
 pub(super) struct Head {
     pub etag: ETag,
     pub body: Body,
 }
 
+#[derive(Clone)]
 pub(super) enum Body {
     Inline(Bytes),
-    Split(Split),
+    Apart(Extent),
 }
 
-/// A value held in consecutively numbered pieces.
+/// Where a value lies in the file of values.
 #[derive(Clone, Copy)]
-pub(super) struct Split {
-    pub first: u64,
+pub(super) struct Extent {
+    pub block: u32,
     pub len: u32,
     pub checksum: u32,
 }
 
-impl Split {
-    pub fn pieces(self) -> Range<u64> {
-        self.first..self.first.saturating_add(u64::from(self.len).div_ceil(PIECE_BYTES as u64))
+impl Extent {
+    pub fn offset(self) -> u64 {
+        u64::from(self.block) * BLOCK_BYTES as u64
+    }
+
+    pub fn blocks(self) -> Range<u32> {
+        self.block..self.block.saturating_add(self.len.div_ceil(BLOCK_BYTES as u32))
     }
 }
 
 impl Head {
-    pub fn encode(&self, key: &[u8]) -> Vec<u8> {
-        let mut out = Vec::with_capacity(match &self.body {
-            Body::Inline(value) => 13 + value.len(),
-            Body::Split(_) => 29,
-        });
+    /// Its value, if that is yet to be moved to the file of values.
+    pub fn large_value(&self) -> Option<&Bytes> {
+        match &self.body {
+            Body::Inline(value) if value.len() > SMALL_BYTES => Some(value),
+            _ => None,
+        }
+    }
+
+    pub fn extent(&self) -> Option<Extent> {
+        match self.body {
+            Body::Inline(_) => None,
+            Body::Apart(extent) => Some(extent),
+        }
+    }
+
+    /// The row's share of the table's digest, which is the same wherever its value lies.
+    pub fn digest(&self, key: &[u8]) -> u64 {
+        checksum(key, &self.etag.0.to_be_bytes()).into()
+    }
+
+    pub fn size(&self) -> usize {
+        13 + match &self.body {
+            Body::Inline(value) => value.len(),
+            Body::Apart(_) => 12,
+        }
+    }
+
+    pub fn write(&self, key: &[u8], out: &mut Vec<u8>) {
+        let start = out.len();
         out.put_u64(self.etag.0);
         match &self.body {
             Body::Inline(value) => {
                 out.put_u8(INLINE);
                 out.put_slice(value);
             }
-            Body::Split(split) => {
-                out.put_u8(SPLIT);
-                out.put_u64(split.first);
-                out.put_u32(split.len);
-                out.put_u32(split.checksum);
+            Body::Apart(Extent { block, len, checksum }) => {
+                out.put_u8(APART);
+                [block, len, checksum].into_iter().for_each(|number| out.put_u32(*number));
             }
         }
-        out.put_u32(checksum(key, &out));
-        out
+        out.put_u32(checksum(key, &out[start..]));
     }
 
-    pub fn decode(key: &[u8], stored: sled::IVec) -> Result<Self, StorageError> {
-        Self::parse(key, Bytes::from_owner(stored)).ok_or_else(|| damaged(key))
+    pub fn decode(key: &[u8], stored: Bytes) -> Result<Self> {
+        Self::parse(key, stored).ok_or_else(|| damaged(key))
     }
 
     fn parse(key: &[u8], mut stored: Bytes) -> Option<Self> {
@@ -71,8 +99,8 @@ impl Head {
         let etag = ETag(stored.try_get_u64().ok()?);
         let body = match stored.try_get_u8().ok()? {
             INLINE => Body::Inline(stored),
-            SPLIT => Body::Split(Split {
-                first: stored.try_get_u64().ok()?,
+            APART => Body::Apart(Extent {
+                block: stored.try_get_u32().ok()?,
                 len: stored.try_get_u32().ok().filter(|&len| len as usize <= MAX_VALUE_BYTES)?,
                 checksum: stored.try_get_u32().ok()?,
             }),
@@ -80,25 +108,13 @@ impl Head {
         };
         Some(Self { etag, body })
     }
-
-    pub fn split(&self) -> Option<Split> {
-        match self.body {
-            Body::Inline(_) => None,
-            Body::Split(split) => Some(split),
-        }
-    }
-}
-
-/// A stored head's share of the table's digest: the checksum that ends it.
-pub(super) fn digest(stored: &[u8]) -> u64 {
-    stored.last_chunk().map_or(0, |&checksum| u32::from_be_bytes(checksum).into())
 }
 
 pub(super) fn damaged(key: &[u8]) -> StorageError {
     StorageError::Corrupt(format!("row {} fails its checksum", key.escape_ascii()))
 }
 
-fn checksum(key: &[u8], content: &[u8]) -> u32 {
+pub(super) fn checksum(key: &[u8], content: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(key);
     hasher.update(content);

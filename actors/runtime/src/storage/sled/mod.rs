@@ -2,35 +2,51 @@
 
 mod committer;
 mod directory;
-mod handover;
 mod head;
+mod index;
+mod job;
+mod journal;
+mod porter;
+mod queue;
+mod recovery;
+mod space;
 mod table;
+mod values;
 
-use std::{
-    fmt, io,
-    panic::{AssertUnwindSafe, catch_unwind},
-    path::Path,
-    sync::Arc,
-    thread,
-};
+use std::{fmt, io, path::Path, sync::Arc, thread};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Semaphore, oneshot};
 
 use self::{
-    committer::{Committer, Job, Shared, Work},
-    directory::Directory,
+    committer::Committer,
+    directory::{Directory, blame},
+    head::Head,
+    index::contain,
+    job::Job,
+    porter::Porter,
+    queue::Queue,
     table::Table,
+    values::Values,
 };
 use super::{Batch, Row, Storage, StorageError};
 
-/// Callers wait while this many bytes are queued for the committer.
-const QUEUE_BYTES: usize = 64 << 20;
+type Result<T> = std::result::Result<T, StorageError>;
 
+/// The journal and the file of values are written in whole blocks.
+const BLOCK_BYTES: usize = 4096;
+
+/// Callers wait while this many bytes are queued.
+const QUEUE_BYTES: usize = 64 << 20;
 /// What a job counts for at least, which bounds their number too.
 const JOB_BYTES: usize = 1024;
+
+/// A batch is bulky if its large values come to the first of these while the second is queued. The
+/// porter's extra sync then costs less than writing them twice.
+const BULKY_BYTES: usize = 32 << 10;
+const BUSY_BYTES: usize = 256 << 10;
 
 /// Rows in a directory on local disk. An acknowledged commit survives a power cut.
 ///
@@ -56,17 +72,44 @@ pub struct Sled(Arc<Open>);
 struct Open {
     shared: Arc<Shared>,
     room: Arc<Semaphore>,
-    committer: Mutex<Option<thread::JoinHandle<()>>>,
+    threads: Mutex<Vec<thread::JoinHandle<()>>>,
+}
+
+struct Shared {
+    bulky: Queue<Job>,
+    commits: Queue<Job>,
+    /// Readers hold it while they read a value, so that its blocks are not used again meanwhile.
+    table: RwLock<Table>,
+    // Last, so that the lock outlives the database.
+    directory: Directory,
 }
 
 impl Sled {
-    /// Opens the store in a directory, creating both if need be. It blocks while sled recovers.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, StorageError> {
-        let committer = Committer::open(Directory::lock(path.as_ref())?)?;
-        let shared = committer.shared();
-        let thread = thread::Builder::new().name("grainery-commit".into());
-        let committer = Mutex::new(Some(thread.spawn(|| committer.run()).map_err(from_io)?));
-        Ok(Self(Arc::new(Open { shared, room: Arc::new(Semaphore::new(QUEUE_BYTES)), committer })))
+    /// Opens the store in a directory, creating both if need be. It blocks while it checks them.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let directory = Directory::lock(path.as_ref())?;
+        let (table, journal, space) = contain(|| recovery::recover(&directory))
+            .map_err(|error| blame(&directory.path, error))?;
+        let (bulky, commits, space) = (Queue::new(), Queue::new(), Arc::new(Mutex::new(space)));
+        let shared = Arc::new(Shared { bulky, commits, table: table.into(), directory });
+        let values = || Values::open(&shared.directory.values(), space.clone());
+        let porter = Porter { shared: shared.clone(), values: values()? };
+        let mut committer = Committer { shared: shared.clone(), journal, values: values()? };
+        if shared.directory.is_to_be_salvaged() {
+            committer.empty_the_journal()?;
+            committer
+                .journal
+                .erase()
+                .and_then(|()| shared.directory.end_salvage())
+                .map_err(from_io)?;
+        }
+        let named = |name: &str| thread::Builder::new().name(name.into());
+        let threads = vec![
+            named("grainery-porter").spawn(|| porter.run()).map_err(from_io)?,
+            named("grainery-commit").spawn(|| committer.run()).map_err(from_io)?,
+        ];
+        let room = Arc::new(Semaphore::new(QUEUE_BYTES));
+        Ok(Self(Arc::new(Open { shared, room, threads: threads.into() })))
     }
 
     /// Finishes the queued commits and frees the directory, as dropping the last clone does.
@@ -74,41 +117,17 @@ impl Sled {
     pub fn close(&self) {
         self.0.close();
     }
-
-    async fn submit<T>(
-        &self,
-        bytes: usize,
-        work: impl FnOnce(oneshot::Sender<Result<T, StorageError>>) -> Work,
-    ) -> Result<T, StorageError> {
-        let closed = || StorageError::unavailable("the sled store has been closed");
-        let cost = bytes.clamp(JOB_BYTES, QUEUE_BYTES);
-        let room = self.0.room.clone().acquire_many_owned(cost as u32).await;
-        let (reply, answer) = oneshot::channel();
-        let job = Job { work: work(reply), _room: room.map_err(|_| closed())? };
-        self.0.shared.queue.push(job, cost);
-        answer.await.map_err(|_| closed())?
-    }
-
-    /// Reads between two groups, for a reader whose rows are being written.
-    async fn read_when_synced<T: Send + 'static>(
-        &self,
-        read: impl FnOnce(&Table) -> Result<T, StorageError> + Send + 'static,
-    ) -> Result<T, StorageError> {
-        self.submit(0, |reply| {
-            Work::Read(Box::new(|table| _ = reply.send(contain(|| read(table?)))))
-        })
-        .await
-    }
 }
 
 impl Open {
     fn close(&self) {
-        self.shared.queue.close();
-        // Held across the join, so that no second caller returns before the directory is free.
-        let mut committer = self.committer.lock();
-        if committer.take().is_some_and(|thread| thread.join().is_err()) {
-            tracing::error!("the sled committer had panicked");
+        self.shared.bulky.close();
+        // Held across the joins, so that no second caller returns before the directory is free.
+        let mut threads = self.threads.lock();
+        if threads.drain(..).filter_map(|thread| thread.join().err()).count() > 0 {
+            tracing::error!("a thread of the sled store had panicked");
         }
+        self.shared.directory.unlock();
     }
 }
 
@@ -126,36 +145,19 @@ impl fmt::Debug for Sled {
 
 #[async_trait]
 impl Storage for Sled {
-    async fn read(&self, key: &[u8]) -> Result<Option<Row>, StorageError> {
+    async fn read(&self, key: &[u8]) -> Result<Option<Row>> {
         tokio::task::coop::consume_budget().await;
-        let direct = |table: &Table| contain(|| table.read(key));
-        if let Some(row) = self.0.shared.gate.read(key, |next| next == key, direct) {
-            return row;
-        }
-        let key = key.to_vec();
-        self.read_when_synced(move |table| table.read(&key)).await
+        contain(|| self.0.shared.table.read().read(key))
     }
 
-    async fn scan(
-        &self,
-        from: &[u8],
-        to: &[u8],
-        limit: usize,
-    ) -> Result<Vec<(Bytes, Row)>, StorageError> {
+    async fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<(Bytes, Row)>> {
         let mut rows = Vec::new();
         let mut from = from.to_vec();
-        // A slice at a time, because the committer cannot start a group while one is being read.
+        // A slice at a time, because no commit is answered while one is being read.
         while rows.len() < limit && *from < *to {
             tokio::task::coop::consume_budget().await;
             let wanted = limit - rows.len();
-            let direct = |table: &Table| contain(|| table.slice(&from, to, wanted));
-            let slice = match self.0.shared.gate.read(&from, |next| next < to, direct) {
-                Some(slice) => slice?,
-                None => {
-                    let to = to.to_vec();
-                    self.read_when_synced(move |table| table.slice(&from, &to, wanted)).await?
-                }
-            };
+            let slice = contain(|| self.0.shared.table.read().slice(&from, to, wanted))?;
             rows.extend(slice.rows);
             let Some(resume) = slice.resume else { break };
             from = resume;
@@ -163,29 +165,28 @@ impl Storage for Sled {
         Ok(rows)
     }
 
-    async fn commit(&self, batch: Batch) -> Result<(), StorageError> {
+    async fn commit(&self, batch: Batch) -> Result<()> {
         batch.validate()?;
-        self.submit(batch.size(), |reply| Work::Commit(batch, reply)).await
+        let Open { shared, room, .. } = &*self.0;
+        let cost = batch.size().clamp(JOB_BYTES, QUEUE_BYTES);
+        let permit = room.clone().acquire_many_owned(cost as u32).await.map_err(|_| closed())?;
+        let (reply, answer) = oneshot::channel();
+        let job = Job::new(batch, reply, permit);
+        let large: usize = job.heads().filter_map(Head::large_value).map(Bytes::len).sum();
+        let is_bulky = large > BULKY_BYTES && QUEUE_BYTES - room.available_permits() > BUSY_BYTES;
+        let queue = if is_bulky { &shared.bulky } else { &shared.commits };
+        queue.push([(cost, job)]);
+        answer.await.map_err(|_| closed())?
     }
 }
 
-/// sled panics on some kinds of damage, such as a node that is missing from its log.
-fn contain<T>(use_sled: impl FnOnce() -> Result<T, StorageError>) -> Result<T, StorageError> {
-    catch_unwind(AssertUnwindSafe(use_sled))
-        .unwrap_or_else(|_| Err(StorageError::Corrupt("sled's tree is inconsistent".into())))
+fn closed() -> StorageError {
+    StorageError::unavailable("the sled store has been closed")
 }
 
 fn from_io(error: io::Error) -> StorageError {
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => StorageError::Full,
         _ => StorageError::unavailable(error),
-    }
-}
-
-fn from_sled(error: sled::Error) -> StorageError {
-    match error {
-        sled::Error::Io(error) => from_io(error),
-        sled::Error::Corruption { .. } => StorageError::Corrupt("sled's log fails a check".into()),
-        other => StorageError::unavailable(other),
     }
 }
