@@ -193,16 +193,6 @@ pub struct Rows {
 impl Rows {
     /// `patches` are in key order, and those of one key in the order they were made.
     pub fn new(mode: Mode, page: Option<Page>, patches: Vec<(Bytes, Patch)>) -> Self {
-        // They lie all over memory. Touched together, their cache misses overlap.
-        let values = patches
-            .iter()
-            .flat_map(|(_, patch)| patch.adds().versions())
-            .flat_map(|version| &version.value);
-        let ends = patches
-            .iter()
-            .flat_map(|(key, _)| key.first())
-            .chain(values.flat_map(|value| value.last()));
-        std::hint::black_box(ends.fold(0, |all, byte| all ^ byte));
         Self { mode, page, offset: 0, patches: patches.into_iter().peekable() }
     }
 

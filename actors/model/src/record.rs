@@ -51,6 +51,19 @@ pub enum Action<B = Bytes> {
     Count(B),
 }
 
+impl<B> Action<B> {
+    /// The same action, with its bytes held another way.
+    #[inline]
+    pub fn map<C>(self, convert: impl FnOnce(B) -> C) -> Action<C> {
+        match self {
+            Self::Put(value) => Action::Put(convert(value)),
+            Self::Delete => Action::Delete,
+            Self::Remove => Action::Remove,
+            Self::Count(tally) => Action::Count(convert(tally)),
+        }
+    }
+}
+
 /// A write to one stored key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Op<B = Bytes> {
@@ -93,6 +106,7 @@ impl<B: AsRef<[u8]>> Op<B> {
 }
 
 impl<'a> Op<&'a [u8]> {
+    #[inline]
     fn read(reader: &mut Reader<'a>) -> Parsed<Self> {
         let (tag, key) = (reader.byte()?, reader.blob()?);
         let expires = if tag & EXPIRES == 0 { Millis::NEVER } else { Millis(reader.varint()?) };
@@ -117,12 +131,7 @@ impl<'a> Op<&'a [u8]> {
 
     /// The same operation, sharing the `buffer` that it was read from.
     pub fn share(self, buffer: &Bytes) -> Op {
-        let action = match self.action {
-            Action::Put(value) => Action::Put(buffer.slice_ref(value)),
-            Action::Delete => Action::Delete,
-            Action::Remove => Action::Remove,
-            Action::Count(tally) => Action::Count(buffer.slice_ref(tally)),
-        };
+        let action = self.action.map(|value| buffer.slice_ref(value));
         Op { key: buffer.slice_ref(self.key), action, expires: self.expires }
     }
 }
@@ -133,6 +142,7 @@ pub struct Ops<'a>(pub &'a [u8]);
 
 impl<'a> Ops<'a> {
     /// The operations, in order.
+    #[inline]
     pub fn iter(self) -> impl Iterator<Item = Op<&'a [u8]>> {
         let mut reader = Reader(self.0);
         std::iter::from_fn(move || Op::read(&mut reader).ok())

@@ -14,7 +14,7 @@ pub struct TreeOptions {
     /// A leaf splits above this size, and merges with a neighbour if both fit in half of it.
     pub leaf_bytes: usize,
     /// The memory that changes may take before they are folded into leaves. Writers go on during
-    /// that checkpoint, and wait only at twice this.
+    /// that checkpoint, and wait only at twice this. It can be 1 GiB at most.
     pub checkpoint_bytes: usize,
     /// The most log that is kept, whatever peers and exports still need.
     pub wal_max_bytes: u64,
@@ -72,7 +72,10 @@ impl TreeOptions {
         let period = |span: Duration| !span.is_zero() && span <= YEAR;
         let rules = [
             ("leaf_bytes must be above zero", self.leaf_bytes > 0),
-            ("checkpoint_bytes must be above zero", self.checkpoint_bytes > 0),
+            (
+                "checkpoint_bytes must be above zero and at most 1 GiB",
+                (1..=1 << 30).contains(&self.checkpoint_bytes),
+            ),
             ("wal_max_bytes must be above zero", self.wal_max_bytes > 0),
             ("lease_timeout must be above zero and at most a year", period(self.lease_timeout)),
             (

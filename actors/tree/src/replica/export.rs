@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures::{Stream, future::try_join_all, stream};
 use grainery_model::{Chunk, Export, ExportId, Hlc, KeyRange, Page, Records, Trailer, Vector};
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
 
 use crate::{
     LogQuery, Result, TreeError,
@@ -19,6 +20,8 @@ use crate::{
 
 /// A chunk may carry this much tail however small it was asked to be, so as to keep up.
 const TAIL_BYTES: usize = 4 << 20;
+/// A chunk that took longer than this to make was waiting, and not computing.
+const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 #[derive(Serialize, Deserialize)]
 struct Cursor {
@@ -42,6 +45,8 @@ pub(crate) struct Exporter {
     position: Option<Bytes>,
     chunk_bytes: usize,
     is_backup: bool,
+    /// While the tree is being written, the rows take half the time and leave writers the rest.
+    pause: Duration,
 }
 
 impl Exporter {
@@ -75,6 +80,7 @@ impl Exporter {
             position: Some(position),
             chunk_bytes: chunk_bytes.min(MAX_REQUESTED_BYTES),
             is_backup: false,
+            pause: Duration::ZERO,
         };
         exporter.walk.stride_by(exporter.chunk_bytes);
         exporter.enter_next_range();
@@ -98,6 +104,10 @@ impl Exporter {
 
     async fn next(&mut self) -> Result<Option<Chunk>> {
         let Some(cursor) = self.position.take() else { return Ok(None) };
+        if !self.pause.is_zero() {
+            sleep(self.pause).await;
+        }
+        let began = Instant::now();
         let Export { id, mode, as_of, .. } = self.export;
         let wal = &self.walk.link.wal.clone();
         let (left, chunk_bytes) = (self.cursor.prepares_left, self.chunk_bytes);
@@ -115,6 +125,8 @@ impl Exporter {
             chunk = chunk.restrict(mode, &self.export.ranges, as_of);
         }
 
+        let has_company = !chunk.tail.is_empty() && self.cursor.rows_from.is_some();
+        self.pause = if has_company { began.elapsed().min(LONGEST_PAUSE) } else { Duration::ZERO };
         self.cursor.chunks = self.cursor.chunks.wrapping_add(1);
         chunk.next = shelf::note(&self.cursor);
         if left == 0 && self.cursor.rows_from.is_none() && caught_up {

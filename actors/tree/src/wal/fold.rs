@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use grainery::storage::Batch;
-use grainery_model::{KeyRange, Ledger, Millis, Rows};
+use grainery_model::{KeyRange, Ledger, Millis, Page, Rows};
 
 use super::{
     commit::Switch,
@@ -25,6 +25,8 @@ use crate::{
 };
 
 const PARALLEL_FOLDS: usize = 32;
+const PARALLEL_OVERLAYS: usize = 3;
+const SECTIONS_PER_COMMIT: usize = 8;
 /// The most changes that one call to a leaf carries.
 const PATCH_BYTES: usize = 256 << 10;
 
@@ -88,29 +90,30 @@ impl Engine {
                 overlaid.extend(run);
             }
         }
-        let stacks = stream::iter(overlaid).map(|section| self.overlay(view, section));
-        let stacks: Vec<_> = stacks.buffered(PARALLEL_FOLDS).boxed().try_collect().await?;
-        let stacks = stacks.into_iter().filter(|stack| !stack.overlays.is_empty()).collect();
+        let stacks = stream::iter(overlaid.chunks(SECTIONS_PER_COMMIT))
+            .map(|sections| self.overlay(view, sections));
+        let mut stacks: Vec<_> = stacks.buffered(PARALLEL_OVERLAYS).boxed().try_concat().await?;
+        stacks.retain(|stack| !stack.overlays.is_empty());
         self.switch(cut, pages, stacks, None, self.shelf.store.batch()).await.map(drop)
     }
 
-    /// The section's stack, with its changes on top.
-    async fn overlay(&self, view: &View, section: &Section<'_>) -> Result<Stack> {
-        let (mode, range) = (self.options.mode, section.range.clone());
-        let patches = view
-            .changes
-            .read()
-            .range(&range, view.position)
-            .map(|(key, patch)| (key.clone(), patch))
-            .collect();
-        let pages =
-            pages::pack(mode, Rows::new(mode, None, patches), None, self.options.leaf_bytes);
-        let stored = Retry::Faults.run(|| self.shelf.write_unlisted(self.id, &pages)).await?;
-        let mut overlays = section.stack.map(|stack| stack.overlays.clone()).unwrap_or_default();
-        overlays.extend(
-            stored.into_iter().zip(&pages).map(|(stored, page)| Overlay::new(stored, page)),
-        );
-        Ok(Stack { range, overlays })
+    /// The sections' stacks, with their changes on top.
+    async fn overlay(&self, view: &View, sections: &[&Section<'_>]) -> Result<Vec<Stack>> {
+        let (mode, mut packed) = (self.options.mode, Vec::new());
+        for Section { range, .. } in sections {
+            let patches = view.changes.read().range(range, view.position).collect();
+            let rows = Rows::new(mode, None, patches);
+            packed.push(pages::pack(mode, rows, None, self.options.leaf_bytes));
+        }
+        let all = packed.concat();
+        let stored = Retry::Faults.run(|| self.shelf.write_unlisted(self.id, &all)).await?;
+        let mut stored = stored.into_iter();
+        let stack = |(section, pages): (&&Section<'_>, Vec<Page>)| {
+            let older = section.stack.iter().flat_map(|stack| stack.overlays.clone());
+            let newer = pages.iter().zip(&mut stored).map(|(page, it)| Overlay::new(it, page));
+            Stack { range: section.range.clone(), overlays: older.chain(newer).collect() }
+        };
+        Ok(sections.iter().zip(packed).map(stack).collect())
     }
 
     /// The pages that hold a range of the view. Those that nothing has touched stay as they are.

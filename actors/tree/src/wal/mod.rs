@@ -97,7 +97,7 @@ impl Wal {
     pub(crate) fn locate(&self, key: Bytes) -> Result<Located> {
         let mut core = self.engine()?.core.lock();
         let Core { view, client, .. } = core.readable()?;
-        Ok(view.locate(client, key))
+        Ok(view.locate(client, &key))
     }
 
     /// Locates the keys as of one moment.
@@ -105,7 +105,7 @@ impl Wal {
     pub(crate) fn locate_many(&self, keys: Vec<Bytes>) -> Result<Vec<Located>> {
         let mut core = self.engine()?.core.lock();
         let Core { view, client, .. } = core.readable()?;
-        Ok(keys.into_iter().map(|key| view.locate(client, key)).collect())
+        Ok(keys.iter().map(|key| view.locate(client, key)).collect())
     }
 
     /// Locates the keys in the checkpoint alone, and gives its number.

@@ -69,10 +69,10 @@ fn price(view: &View, section: &Section<'_>, leaf_bytes: usize) -> Price {
     let mut leaves = checkpoint.pages.overlapping(&section.range).peekable();
     let (mut rewritten, mut gained, mut must_fold) = (0, 0, false);
     for (key, patch) in changes.range(&section.range, view.position) {
-        gained += packed_size(key, &patch) as u64;
+        gained += packed_size(&key, &patch) as u64;
         // An overlay holds whole rows, so a change that builds on the stored row cannot go there.
         must_fold |= !patch.onto(&checkpoint.ledger.vector).is_whole_row();
-        let passed = std::iter::from_fn(|| leaves.next_if(|leaf| leaf.first <= *key));
+        let passed = std::iter::from_fn(|| leaves.next_if(|leaf| leaf.first <= key));
         rewritten += passed.last().map_or(0, |touched| touched.bytes);
     }
     if let Some(stack) = section.stack {

@@ -97,7 +97,7 @@ impl Core {
         }
         let (changes, mode) = (self.view.changes.clone(), self.options.mode);
         Ok(move |key: &Bytes, mut row: Row| {
-            if let Some(patch) = changes.read().get(key.clone(), u64::MAX) {
+            if let Some(patch) = changes.read().get(key, u64::MAX) {
                 patch.apply(mode, &mut row);
             }
             row

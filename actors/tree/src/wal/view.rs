@@ -50,8 +50,8 @@ impl View {
         Located { overlays: overlays.unwrap_or_default(), page, leaf, patch: None }
     }
 
-    pub fn locate(&self, client: &Client, key: Bytes) -> Located {
-        let stored = self.locate_stored(client, &key);
+    pub fn locate(&self, client: &Client, key: &[u8]) -> Located {
+        let stored = self.locate_stored(client, key);
         let patch = self.changes.read().get(key, self.position);
         Located { patch: patch.map(|patch| patch.onto(&self.checkpoint.ledger.vector)), ..stored }
     }
@@ -104,13 +104,9 @@ impl View {
         let (mut patches, mut bytes, mut end) = (Vec::<(Bytes, Patch)>::new(), 0, leaf.end.clone());
         loop {
             let is_first =
-                |(key, _): &&(Bytes, Patch)| newer.peek().is_none_or(|next| key <= next.0);
+                |(key, _): &&(Bytes, Patch)| newer.peek().is_none_or(|next| *key <= next.0);
             let next = older.next_if(is_first).cloned();
-            let Some((key, patch)) =
-                next.or_else(|| newer.next().map(|(key, patch)| (key.clone(), patch)))
-            else {
-                break;
-            };
+            let Some((key, patch)) = next.or_else(|| newer.next()) else { break };
             if bytes >= patch_bytes && patches.last().is_some_and(|(last, _)| *last != key) {
                 end = Some(key);
                 break;
@@ -178,8 +174,8 @@ impl View {
         let step = changes.key_count() / MEASURED_CHANGES + 1;
         let added = changes.every(step, range, self.position).filter_map(|(key, patch)| {
             let is_new =
-                self.page(key).is_none_or(|page| !(&page.first..=&page.last).contains(&key));
-            is_new.then(|| (step as u64, (step * packed_size(key, &patch)) as u64))
+                self.page(&key).is_none_or(|page| !(&page.first..=&page.last).contains(&&key));
+            is_new.then(|| (step as u64, (step * packed_size(&key, &patch)) as u64))
         });
         let parts = pages.map(|page| (page.rows, page.bytes)).chain(added);
         parts.fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1))

@@ -71,7 +71,7 @@ async fn checkpoints_that_keep_failing_say_why_and_do_not_fill_the_disk(sim: Sim
     spoil(&sim, &cluster, page_of(&cluster, &key(99)).await?).await?;
     let pages = stored(&cluster, PAGES).await?.len();
 
-    for _ in 0..3 {
+    for _ in 0..2 {
         load(&tree, 0..100, "y").await?;
     }
     names(tree.put("one more", "").await, "page");

@@ -7,7 +7,7 @@ use crate::support::*;
 const KEYS: usize = 1200;
 
 fn cramped() -> TreeOptions {
-    TreeOptions { leaf_bytes: 200, checkpoint_bytes: 8 << 10, ..TreeOptions::default() }
+    TreeOptions { leaf_bytes: 200, checkpoint_bytes: 3 << 10, ..TreeOptions::default() }
 }
 
 async fn large(sim: &Sim) -> Outcome<(Cluster, Tree, BTreeMap<String, String>)> {
@@ -58,7 +58,7 @@ async fn scattered_writes_rewrite_only_a_part_and_the_rest_is_folded_in_a_lull(
         before.iter().filter(|page| !after.contains(page)).map(|(_, page)| page.len()).sum();
     let stats = tree.stats().await?;
     assert!(
-        stats.overlays > 0 && stats.unfolded_bytes == 0 && rewritten < 6 << 10,
+        stats.overlays > 0 && stats.unfolded_bytes == 0 && rewritten < 4 << 10,
         "{rewritten} {stats:?}"
     );
 

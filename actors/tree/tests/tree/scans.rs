@@ -17,6 +17,31 @@ async fn a_scan_gives_its_range_from_leaves_and_log_alike(sim: Sim) -> Outcome {
     Ok(())
 }
 
+#[sim::test(seeds = 1)]
+async fn many_unfolded_keys_of_every_shape_are_found_and_in_order(sim: Sim) -> Outcome {
+    let ((_cluster, tree), mut dice) =
+        (other_site(&sim, TreeOptions::default()).await?, sim.dice());
+    let prefixes = ["", "k", "\0\0", "a prefix that fills the head/"];
+    let mut write = || {
+        let key = format!("{}{}", dice.pick(&prefixes), dice.range(0..100_000));
+        let width = if dice.chance(0.001) { 5000 } else { 0 };
+        (key, format!("{:width$}", dice.range(0..10)))
+    };
+    let writes: Vec<_> = (0..80_000).map(|_| write()).collect();
+    tree.put_many(writes.iter().cloned()).await?;
+    let map = std::collections::BTreeMap::from_iter(writes);
+    assert_eq!(tree.stats().await?.leaves, 0);
+
+    let line = |(key, value)| format!("{key}={value}");
+    assert!(contents(&tree).await? == Vec::from_iter(map.iter().map(line)));
+    for (key, value) in map.iter().step_by(5000) {
+        assert_eq!(text(&tree, key).await?.as_ref(), Some(value));
+        let next: Vec<_> = tree.scan(key..).take(3).map_ok(self::line).try_collect().await?;
+        assert_eq!(next, Vec::from_iter(map.range(key.clone()..).take(3).map(line)));
+    }
+    Ok(())
+}
+
 /// Reads a little of a scan, disturbs the tree, and expects the rest as it was.
 async fn undisturbed(sim: Sim, disturb: impl AsyncFn(&Cluster, &Tree) -> Outcome) -> Outcome {
     let options =

@@ -17,7 +17,7 @@ pub const PAGES: &str = "tree/page/";
 
 /// Leaves of a few rows, and a checkpoint every hundred writes or so.
 pub fn small(mode: Mode) -> TreeOptions {
-    TreeOptions { leaf_bytes: 512, checkpoint_bytes: 32 << 10, ..TreeOptions::new(mode) }
+    TreeOptions { leaf_bytes: 512, checkpoint_bytes: 12 << 10, ..TreeOptions::new(mode) }
 }
 
 pub async fn start(sim: &Sim, silos: usize, trees: Trees) -> Outcome<(Cluster, Tree)> {

@@ -1,57 +1,42 @@
 //! The writes since a checkpoint, by key, readable as of any position that a reader has pinned.
 
-use std::{collections::BTreeMap, ops::Bound};
+mod arena;
+mod history;
+mod order;
+
+use std::hash::BuildHasher;
 
 use bytes::Bytes;
+use foldhash::fast::RandomState;
 use grainery_model::{Action, KeyRange, Millis, Mode, Op, Patch, Stamp, Tally};
+use hashbrown::{HashMap, HashTable};
 use smallvec::SmallVec;
 
-use crate::pages::leading_word;
+use self::{
+    arena::{Arena, Id},
+    history::History,
+    order::Order,
+};
 
-/// What a change takes in memory besides its key and value.
-const ENTRY_BYTES: usize = 256;
-
-/// Most comparisons end at the head, without following the pointer.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Key {
-    head: (u64, u64),
-    bytes: Bytes,
-}
-
-impl Key {
-    fn new(bytes: Bytes) -> Self {
-        let second = bytes.get(size_of::<u64>()..).unwrap_or_default();
-        Self { head: (leading_word(&bytes), leading_word(second)), bytes }
-    }
-}
-
-/// A key's patches, oldest first, each with the position of the log that it is complete at.
-#[derive(Default)]
-struct History(SmallVec<[(u64, Patch); 1]>);
-
-impl History {
-    fn at(&self, mode: Mode, position: u64) -> Option<Patch> {
-        if let [(at, only)] = &self.0[..] {
-            return (*at <= position).then(|| only.clone());
-        }
-        let visible = self.0.iter().take_while(|(at, _)| *at <= position);
-        visible.map(|(_, patch)| patch.clone()).reduce(|earlier, later| earlier.then(mode, later))
-    }
-
-    fn compact(&mut self, mode: Mode, is_read_within: impl Fn(u64, u64) -> bool) {
-        for later in (1..self.0.len()).rev() {
-            if !is_read_within(self.0[later - 1].0, self.0[later].0) {
-                let (position, patch) = self.0.remove(later);
-                let earlier = &mut self.0[later - 1];
-                *earlier = (position, std::mem::take(&mut earlier.1).then(mode, patch));
-            }
-        }
-    }
-}
+/// What a write takes in memory besides its key and value: in the arena, and in a history.
+const PACKED_BYTES: usize = 72;
+const HISTORY_BYTES: usize = 256;
+/// What the first of a frame's writes takes besides.
+const SPAN_BYTES: usize = 160;
+/// A larger write is shared with the buffer that it came in, and not copied.
+const LARGEST_PACKED: usize = 4 << 10;
+/// How many writes are fetched from memory together, so that their cache misses overlap.
+const FETCHED_AHEAD: usize = 16;
 
 pub(super) struct Changes {
     pub mode: Mode,
-    keys: BTreeMap<Key, History>,
+    arena: Arena,
+    /// Where a key has one, it counts instead of the arena's write.
+    histories: HashMap<Id, History, RandomState>,
+    /// Each key's hash and id. Neither table is ever walked, so no run depends on the hasher's seed.
+    ids: HashTable<(u32, Id)>,
+    hasher: RandomState,
+    order: Order,
     /// An upper bound on the memory that they take.
     pub weight: usize,
     /// Before this moment none of them leaves a row deleted or expired.
@@ -60,7 +45,8 @@ pub(super) struct Changes {
 
 impl Changes {
     pub fn new(mode: Mode) -> Self {
-        Self { mode, keys: BTreeMap::new(), weight: 0, dead_from: Millis::NEVER }
+        let (arena, histories, ids, hasher, order) = Default::default();
+        Self { mode, arena, histories, ids, hasher, order, weight: 0, dead_from: Millis::NEVER }
     }
 
     /// Adds a write that becomes visible at `position`. `is_read_within(a, b)` tells whether a
@@ -72,26 +58,34 @@ impl Changes {
         stamp: &Stamp<'_>,
         is_read_within: impl Fn(u64, u64) -> bool,
     ) {
-        self.weight += op.size() + ENTRY_BYTES;
         self.dead_from = self.dead_from.min(match &op.action {
             Action::Delete => Millis(0),
             Action::Count(tally) if Tally::decode(tally).is_some_and(|t| t.clears()) => Millis(0),
             _ => op.expires,
         });
-        let history = self.keys.entry(Key::new(op.key.clone())).or_default();
-        let is_open = history.0.last().is_some_and(|(at, _)| *at == position);
-        let mut patch = is_open.then(|| history.0.pop()).flatten().unwrap_or_default().1;
-        history.compact(self.mode, is_read_within);
-        patch.record(self.mode, op, stamp);
-        history.0.push((position, patch));
+        self.weight += op.size();
+        let history = match self.find(&op.key) {
+            Some(id) => {
+                let first = || self.arena.patch(self.mode, id).into();
+                self.histories.entry(id).or_insert_with(first)
+            }
+            None if op.size() <= LARGEST_PACKED => {
+                self.add(position, &op, stamp);
+                return;
+            }
+            None => {
+                let id = self.add(position, &key_alone(&op.key), stamp);
+                self.weight += op.key.len();
+                self.histories.entry(id).or_default()
+            }
+        };
+        history.record(self.mode, position, (op, stamp), is_read_within);
+        self.weight += HISTORY_BYTES;
     }
 
     /// The net change to one key as of a position.
-    pub fn get(&self, key: Bytes, position: u64) -> Option<Patch> {
-        if self.keys.is_empty() {
-            return None;
-        }
-        self.keys.get(&Key::new(key))?.at(self.mode, position)
+    pub fn get(&self, key: &[u8], position: u64) -> Option<Patch> {
+        self.patch(self.find(key)?, position)
     }
 
     /// The net changes in a range as of a position, in key order.
@@ -99,7 +93,7 @@ impl Changes {
         &self,
         range: &KeyRange,
         position: u64,
-    ) -> impl Iterator<Item = (&Bytes, Patch)> + use<'_> {
+    ) -> impl Iterator<Item = (Bytes, Patch)> + use<'_> {
         self.every(1, range, position)
     }
 
@@ -109,30 +103,78 @@ impl Changes {
         step: usize,
         range: &KeyRange,
         position: u64,
-    ) -> impl Iterator<Item = (&Bytes, Patch)> + use<'_> {
-        let end = range.end.as_ref().map(|end| Key::new(end.max(&range.start).clone()));
-        let bounds = (
-            Bound::Included(Key::new(range.start.clone())),
-            end.map_or(Bound::Unbounded, Bound::Excluded),
-        );
-        let histories = self.keys.range(bounds).step_by(step);
-        histories
-            .filter_map(move |(key, history)| Some((&key.bytes, history.at(self.mode, position)?)))
+    ) -> impl Iterator<Item = (Bytes, Patch)> + use<'_> {
+        let mut ids = self.order.range(&self.arena, range).step_by(step);
+        let fetched = std::iter::from_fn(move || {
+            let next: SmallVec<[Id; FETCHED_AHEAD]> = ids.by_ref().take(FETCHED_AHEAD).collect();
+            self.arena.fetch(&next);
+            (!next.is_empty()).then_some(next)
+        });
+        fetched.flatten().filter_map(move |id| {
+            let patch = self.patch(id, position)?;
+            Some((self.arena.share(id, self.arena.key(id)), patch))
+        })
     }
 
     pub fn key_count(&self) -> usize {
-        self.keys.len()
+        self.order.len()
     }
 
     /// What is left once a checkpoint has taken all up to `position`, when they weighed `weight`.
     pub fn after(&self, position: u64, weight: usize) -> Self {
+        let mut rest = Self::new(self.mode);
         if weight == self.weight {
-            return Self::new(self.mode);
+            return rest;
         }
-        let later = self.keys.iter().filter_map(|(key, history)| {
-            let first = history.0.iter().position(|(at, _)| *at > position)?;
-            Some((key.clone(), History(history.0[first..].into())))
-        });
-        Self { keys: later.collect(), weight: self.weight - weight, ..*self }
+        let (first, history) = (self.arena.first_after(position), |id| self.histories.get(&id));
+        let is_left =
+            |id: &Id| *id >= first || history(*id).is_some_and(|it| it.ends_after(position));
+        let mut left: Vec<_> = self.order.ids().filter(is_left).collect();
+        left.sort_unstable();
+        for id in left {
+            let (written_at, op, stamp) = self.arena.write(id);
+            match history(id) {
+                None => _ = rest.add(written_at, &op, &stamp),
+                Some(history) => {
+                    let id = rest.add(written_at, &key_alone(op.key), &stamp);
+                    rest.histories.insert(id, history.after(position));
+                }
+            }
+        }
+        Self { weight: self.weight - weight, dead_from: self.dead_from, ..rest }
     }
+
+    fn patch(&self, id: Id, position: u64) -> Option<Patch> {
+        match self.histories.get(&id) {
+            Some(history) => history.at(self.mode, position),
+            None => {
+                Some(self.arena.patch(self.mode, id)).filter(|it| it.0 <= position).map(|it| it.1)
+            }
+        }
+    }
+
+    fn find(&self, key: &[u8]) -> Option<Id> {
+        let hash = self.hasher.hash_one(key) as u32;
+        let is_it = |&(held, id): &(u32, Id)| held == hash && self.arena.key(id) == key;
+        self.ids.find(spread(hash), is_it).map(|(_, id)| *id)
+    }
+
+    fn add(&mut self, position: u64, op: &Op<impl AsRef<[u8]>>, stamp: &Stamp<'_>) -> Id {
+        let (key, spans) = (op.key.as_ref(), self.arena.span_count());
+        let (hash, id) = (self.hasher.hash_one(key) as u32, self.arena.push(position, op, stamp));
+        self.ids.insert_unique(spread(hash), (hash, id), |(hash, _)| spread(*hash));
+        self.order.add(&self.arena, key, id);
+        self.weight += PACKED_BYTES + SPAN_BYTES * (self.arena.span_count() - spans);
+        id
+    }
+}
+
+/// Stands in the arena for a key whose writes are all in its history.
+fn key_alone(key: &[u8]) -> Op<&[u8]> {
+    Op { key, action: Action::Remove, expires: Millis::NEVER }
+}
+
+/// The table uses both the lowest and the highest bits.
+fn spread(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
 }
