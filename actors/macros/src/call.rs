@@ -1,7 +1,7 @@
 //! One callable method: its `Method` impl, and its stub on the reference type.
 
-use proc_macro2::{Ident, TokenStream};
-use quote::{format_ident, quote};
+use proc_macro2::{Ident, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote};
 use syn::{
     Error, FnArg, ImplItemFn, Meta, Pat, Result, ReturnType, Type, Visibility, ext::IdentExt,
     parse_quote,
@@ -28,6 +28,7 @@ pub struct Call {
     access: Ident,
     mutable: bool,
     is_async: bool,
+    suspends: bool,
     inline: bool,
     one_way: bool,
 }
@@ -101,6 +102,7 @@ impl Call {
             access,
             mutable,
             is_async: signature.asyncness.is_some(),
+            suspends: may_suspend(method),
             inline: markers.get("offload").is_none(),
             one_way,
         })
@@ -120,7 +122,7 @@ impl Call {
     }
 
     pub fn definition(&self, grain: &Type) -> TokenStream {
-        let Self { name, marker, cfg, types, access, inline, .. } = self;
+        let Self { name, marker, cfg, types, access, inline, suspends, .. } = self;
         let wire_name = name.unraw().to_string();
         let arguments: Vec<_> =
             (0..types.len()).map(|index| format_ident!("argument{index}")).collect();
@@ -148,6 +150,7 @@ impl Call {
                 const NAME: &'static str = #wire_name;
                 const ACCESS: ::grainery::Access = ::grainery::Access::#access;
                 const INLINE: bool = #inline;
+                const SUSPENDS: bool = #suspends;
                 type Args = (#(#types,)*);
                 type Ok = #ok;
                 type Err = #err;
@@ -188,6 +191,20 @@ impl Call {
         let (name, marker, cfg) = (self.name.unraw().to_string(), &self.marker, &self.cfg);
         quote!(#cfg #name => ::core::option::Option::Some(::grainery::Handler::of::<Self, #marker>()),)
     }
+}
+
+/// A macro or an attribute could hide an `await`, so either counts as one.
+fn may_suspend(method: &ImplItemFn) -> bool {
+    fn may_await(code: TokenStream) -> bool {
+        code.into_iter().any(|token| match token {
+            TokenTree::Group(group) => may_await(group.stream()),
+            TokenTree::Ident(word) => word == "await",
+            TokenTree::Punct(mark) => matches!(mark.as_char(), '!' | '#'),
+            TokenTree::Literal(_) => false,
+        })
+    }
+    let is_wrapped = method.attrs.iter().any(|attribute| !attribute.path().is_ident("doc"));
+    method.sig.asyncness.is_some() && (is_wrapped || may_await(method.block.to_token_stream()))
 }
 
 fn access(reentrant: Option<&Meta>) -> Result<Ident> {

@@ -73,6 +73,9 @@ pub trait Method<G>: 'static {
     /// Whether it may start on the caller's thread.
     const INLINE: bool = true;
 
+    /// Whether its turn may have to wait. If not, it needs no allocation.
+    const SUSPENDS: bool = true;
+
     /// Its arguments, as a tuple.
     type Args: Message;
 

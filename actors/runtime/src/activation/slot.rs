@@ -29,21 +29,23 @@ pub(crate) struct Slot {
     pub state: Mutex<State>,
 }
 
+/// What every call writes comes last, beside the lock, so that few cache lines change cores.
+#[repr(C)]
 pub(crate) struct State {
-    pub turns: Turns<Job, Instance>,
-    /// The directory has given the grain to this silo.
-    pub here: bool,
-    /// Where it is otherwise: the directory's entry on its home silo, and a cache on others.
+    pub extras: Option<Box<Extras>>,
+    /// Where it is if not here: the directory's entry on its home silo, and a cache on others.
     pub route: Option<Route>,
-    /// Goes up as each activation ends, which fences whatever that one left running.
-    pub activation: u32,
+    pub turns: Turns<Job, Instance>,
     pub last_used: Uptime,
     pub calls: u64,
+    /// Goes up as each activation ends, which fences whatever that one left running.
+    pub activation: u32,
+    /// The directory has given the grain to this silo.
+    pub here: bool,
     /// The running turn is a timer's, which does not count as use.
     pub ticking: bool,
     /// The running turn is in its first poll on a caller's thread, so it is about to end.
     pub on_caller: bool,
-    pub extras: Option<Box<Extras>>,
 }
 
 /// What few activations need, kept apart so that the others stay small.

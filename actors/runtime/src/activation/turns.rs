@@ -48,6 +48,7 @@ pub(crate) enum Step<J, G> {
     },
 }
 
+#[repr(C)]
 pub(crate) struct Turns<J, G> {
     pub queue: VecDeque<J>,
     grain: Option<G>,

@@ -1,11 +1,17 @@
 //! Calls as MessagePack, the form in which they cross between nodes.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{
+    borrow::Cow,
+    fmt::Display,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::lineage::panic_message;
 use crate::{
     Access, Error, Fault, Message, Method, Result, Turn,
     cluster::{Peer, Response},
@@ -17,13 +23,23 @@ use crate::{
 
 /// Fields go by name, so that silos of different releases understand each other's values.
 pub(crate) fn encode(value: &impl Serialize) -> std::result::Result<Bytes, Fault> {
-    let bytes = rmp_serde::to_vec_named(value).map_err(Fault::codec)?;
+    let bytes = contained(|| rmp_serde::to_vec_named(value))?;
     // With no spare capacity, `Bytes` needs no allocation of its own.
     Ok(bytes.into_boxed_slice().into())
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> std::result::Result<T, Fault> {
-    rmp_serde::from_slice(bytes).map_err(Fault::codec)
+    contained(|| rmp_serde::from_slice(bytes))
+}
+
+/// Serde runs users' code outside any turn, where a panic would leave a slot or a peer stuck.
+fn contained<T, E: Display>(
+    codec: impl FnOnce() -> std::result::Result<T, E>,
+) -> std::result::Result<T, Fault> {
+    match catch_unwind(AssertUnwindSafe(codec)) {
+        Ok(result) => result.map_err(Fault::codec),
+        Err(panic) => Err(Fault::Codec(panic_message(&*panic))),
+    }
 }
 
 pub(crate) type EncodedResult = Result<Bytes, Bytes>;

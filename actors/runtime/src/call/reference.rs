@@ -193,21 +193,29 @@ fn take_turn<G: 'static, M: Method<G>>(
 ) -> Deferred<M::Ok, M::Err> {
     slot.turn_started(M::NAME);
     let lineage = Lineage::current();
-    let mut turn = Box::pin(async move {
+    let turn = async move {
         let reply = M::run(Turn::new(&mut grain), args).await;
         (grain, reply)
-    });
+    };
     let settle = |slot: &Slot, ended: std::result::Result<_, String>| match ended {
         Ok((grain, reply)) => (Some(grain), reply),
         Err(panic) => (None, Deferred::verbatim(Err(Error::MaybeRan(slot.panicked(panic))))),
     };
-    let frame = Frame::turn(slot, epoch, &lineage);
-    if let Poll::Ready(ended) = poll_inline(Waker::noop(), |cx| frame.poll(turn.as_mut(), cx)) {
+    let end_here = |ended| {
         let (grain, reply) = settle(slot, ended);
         if let Some(step) = slot.leave(grain, M::NAME, false) {
             slot.launch(step, Launch::OnActor);
         }
-        return reply;
+        reply
+    };
+    let frame = Frame::turn(slot, epoch, &lineage);
+    if !M::SUSPENDS {
+        let ended = frame.run(pin!(turn)).now_or_never();
+        return end_here(ended.unwrap_or_else(|| Err("it waited, despite `SUSPENDS`".into())));
+    }
+    let mut turn = Box::pin(turn);
+    if let Poll::Ready(ended) = poll_inline(Waker::noop(), |cx| frame.poll(turn.as_mut(), cx)) {
+        return end_here(ended);
     }
     slot.state.lock().on_caller = false;
     let (promise, deferred) = Deferred::new();

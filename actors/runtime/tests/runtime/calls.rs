@@ -245,6 +245,51 @@ async fn a_message_over_the_limit_is_refused(sim: Sim) -> Result<()> {
     Ok(())
 }
 
+#[derive(serde::Deserialize)]
+struct Unwritable;
+
+impl serde::Serialize for Unwritable {
+    fn serialize<S: serde::Serializer>(&self, _: S) -> std::result::Result<S::Ok, S::Error> {
+        panic!("not today")
+    }
+}
+
+macro_rules! nap {
+    () => {
+        tokio::time::sleep(Duration::from_secs(1)).await
+    };
+}
+
+#[derive(Grain)]
+#[grain(name = "sink", key = ())]
+struct Sink;
+
+#[grainery::methods]
+impl Sink {
+    pub fn take(&self, _value: Option<Unwritable>) {}
+
+    pub async fn wait_unseen(&self) {
+        nap!();
+    }
+}
+
+#[sim::test(seeds = 1)]
+async fn a_wait_that_a_macro_hides_suspends_the_turn(sim: Sim) -> Result<()> {
+    let cluster = sim.cluster().silos(1).grain::<Sink>().start().await?;
+    let sink = cluster.on(cluster.silos()[0]).grain::<Sink>(());
+    sink.take(None).await?;
+    sink.wait_unseen().await
+}
+
+#[sim::test(seeds = 1)]
+async fn an_argument_that_panics_as_it_is_sent_fails_only_its_call(sim: Sim) -> Result<()> {
+    sim.allow_panics();
+    let cluster = sim.cluster().grain::<Sink>().start().await?;
+    let sink = cluster.grain::<Sink>(());
+    assert_eq!(sink.take(Some(Unwritable)).await, not_run(Fault::Codec("not today".into())));
+    sink.take(None).await
+}
+
 #[derive(Grain)]
 #[grain(name = "counter", key = String)]
 struct FakeCounter;
