@@ -45,7 +45,7 @@ impl Keyring {
     }
 
     /// Whether it accepts a secret that `other` accepts.
-    pub fn overlaps(&self, other: &Self) -> bool {
+    fn overlaps(&self, other: &Self) -> bool {
         other.all().any(|secret| self.accepts(secret.as_bytes()))
     }
 
@@ -90,7 +90,7 @@ impl Keyrings {
     }
 
     /// Every keyring that opens the replication services.
-    pub fn of_sites(&self) -> impl Iterator<Item = &Keyring> {
+    pub(super) fn of_sites(&self) -> impl Iterator<Item = &Keyring> {
         self.peers.values().chain([&self.replication])
     }
 

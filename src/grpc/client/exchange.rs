@@ -13,6 +13,8 @@ use crate::grpc::{
     proto::{Answer, Call, answer::Response, call::Request, trees_client::TreesClient},
 };
 
+const MOST_SILENT_STREAMS: u32 = 8;
+
 #[derive(Clone, Debug)]
 pub(super) struct Exchange(mpsc::Sender<Waiting>);
 
@@ -25,7 +27,8 @@ impl Exchange {
     /// Its task ends with the last clone.
     pub fn start(stub: TreesClient<Signed>) -> Self {
         let (sender, queue) = mpsc::channel(MAX_CONCURRENT_CALLS);
-        tokio::spawn(Driver { stub, queue, unanswered: BTreeMap::new(), last_id: 0 }.run());
+        let (unanswered, last_id, silent_streams) = Default::default();
+        tokio::spawn(Driver { stub, queue, unanswered, last_id, silent_streams }.run());
         Self(sender)
     }
 
@@ -43,6 +46,8 @@ struct Driver {
     queue: mpsc::Receiver<Waiting>,
     unanswered: BTreeMap<u64, Waiting>,
     last_id: u64,
+    /// How many streams have been opened since the last answer.
+    silent_streams: u32,
 }
 
 impl Driver {
@@ -51,6 +56,7 @@ impl Driver {
             self.last_id += 1;
             self.unanswered.insert(self.last_id, first);
             // What a stream left unanswered as it ended in good order did not run.
+            self.silent_streams = 0;
             while self.unanswered.values().any(|waiting| !waiting.caller.is_closed()) {
                 if let Err(error) = self.converse().await {
                     self.fail_all(&error);
@@ -62,6 +68,10 @@ impl Driver {
 
     /// Runs one stream until the server ends it or every caller is gone.
     async fn converse(&mut self) -> Result<()> {
+        self.silent_streams += 1;
+        if self.silent_streams > MOST_SILENT_STREAMS {
+            return Err(ClientError::Unreachable("it ends every stream without an answer".into()));
+        }
         // It never holds more than `unanswered` does.
         let (outbox, calls) = unbounded();
         for (id, waiting) in mem::take(&mut self.unanswered) {
@@ -73,7 +83,7 @@ impl Driver {
             let room = MAX_CONCURRENT_CALLS - self.unanswered.len();
             tokio::select! {
                 biased;
-                answer = answers.message() => match answer? {
+                answer = answers.message() => match answer.map_err(cut_short)? {
                     Some(answer) => self.deliver(answer),
                     None => return Ok(()),
                 },
@@ -100,6 +110,7 @@ impl Driver {
 
     fn deliver(&mut self, answer: Answer) {
         let Some(waiting) = self.unanswered.remove(&answer.id) else { return };
+        self.silent_streams = 0;
         let _ = waiting.caller.send(match answer.response {
             Some(Response::Failure(it)) => Err(Status::new(it.code.into(), it.message).into()),
             response => response.ok_or_else(ClientError::unreadable),
@@ -110,5 +121,13 @@ impl Driver {
         for waiting in mem::take(&mut self.unanswered).into_values() {
             let _ = waiting.caller.send(Err(error.clone()));
         }
+    }
+}
+
+/// The status that ends a stream says nothing of the calls that were on it.
+fn cut_short(status: Status) -> ClientError {
+    match status.into() {
+        ClientError::Failed { message, .. } => ClientError::Interrupted(message),
+        other => other,
     }
 }

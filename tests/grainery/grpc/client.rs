@@ -228,3 +228,16 @@ async fn a_call_whose_connection_is_cut_is_reported_and_not_repeated() {
     let count = counters.get("n").await.unwrap();
     assert!(matches!(count, Some(Value::Counter(1 | 2))), "{count:?}");
 }
+
+#[tokio::test]
+async fn a_stream_that_ends_unanswered_fails_its_calls_for_what_is_known_of_them() {
+    let increment = async |ending| {
+        let connection =
+            Connection::open(&super::support::raw::mute(ending).await, TOKEN, None).await?;
+        connection.tree("counters").increment("n", 1).await
+    };
+    let by_a_proxy = increment(Some(tonic::Status::unavailable("upstream reset"))).await;
+    assert_eq!(by_a_proxy, Err(ClientError::Interrupted("upstream reset".into())));
+    let in_good_order = increment(None).await;
+    assert!(matches!(in_good_order, Err(ClientError::Unreachable(_))), "{in_good_order:?}");
+}

@@ -108,6 +108,25 @@ where
     serve(Arc::new(move |path, request| answer(path, request).boxed())).await
 }
 
+/// Starts a server that opens every stream and then ends it with this status, and gives its URL.
+pub async fn mute(ending: Option<Status>) -> String {
+    let (listener, url) = listen().await;
+    let service = service_fn(move |request: http::Request<Body>| {
+        let ending = ending.clone();
+        let stream = service_fn(move |_| {
+            let answers = futures::stream::iter(ending.clone().map(Err::<Bytes, _>));
+            std::future::ready(Ok(Response::new(answers)))
+        });
+        async move {
+            Ok::<_, Infallible>(
+                tonic::server::Grpc::new(Unchanged).streaming(stream, request).await,
+            )
+        }
+    });
+    tokio::spawn(Server::builder().serve_with_incoming(service, TcpIncoming::from(listener)));
+    url
+}
+
 async fn serve(answer: Arc<dyn Fn(String, Request<Bytes>) -> Answer + Send + Sync>) -> String {
     let (listener, url) = listen().await;
     let service = service_fn(move |request: http::Request<Body>| {
