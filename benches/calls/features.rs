@@ -12,7 +12,7 @@ use grainery::{
 };
 use tokio::sync::Semaphore;
 
-use crate::support::{is_selected, rate, resident_bytes, short};
+use crate::support::{is_selected, percentile, rate, resident_bytes, short};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -94,14 +94,14 @@ async fn time_calls<F: Future<Output = ()> + Send + 'static>(
             for index in (first..count).step_by(callers as usize) {
                 let began = Instant::now();
                 call(client.clone(), index).await;
-                times.push(began.elapsed());
+                times.push(began.elapsed().as_secs_f32());
             }
             times
         })
     });
     let mut times = try_join_all(tasks).await.expect("the callers finish").concat();
     let rate = count as f64 / began.elapsed().as_secs_f64();
-    let p99 = *times.select_nth_unstable(count as usize * 99 / 100).1;
+    let p99 = Duration::from_secs_f64(percentile(&mut times, 99));
     println!("{name}: {}/s, p99 {p99:.1?}", short(rate));
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use tokio::{task::JoinHandle, time::sleep};
 
-use crate::{data::Data, report::Sample, systems::Client};
+use crate::{data::Data, report::Sample, support::percentile, systems::Client};
 
 pub const CALLERS: usize = 64;
 
@@ -92,12 +92,10 @@ impl Load {
         }
         let took = self.began.elapsed();
         let mut millis = each.concat();
-        millis.sort_unstable_by(f32::total_cmp);
-        let within = |percent: usize| millis[(millis.len() - 1) * percent / 100].into();
         Calls {
             rate: millis.len() as f64 / took.as_secs_f64(),
-            p99: within(99),
-            longest: within(100),
+            p99: percentile(&mut millis, 99),
+            longest: percentile(&mut millis, 100),
         }
     }
 }

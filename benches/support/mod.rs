@@ -57,6 +57,11 @@ pub fn spread(mut values: Vec<f64>) -> [f64; 3] {
     [values[0], values[values.len() / 2], values[values.len() - 1]]
 }
 
+/// The value that this percentage of them are within.
+pub fn percentile(values: &mut [f32], percent: usize) -> f64 {
+    (*values.select_nth_unstable_by((values.len() - 1) * percent / 100, f32::total_cmp).1).into()
+}
+
 /// A number to three figures or so, such as `4.55M`.
 pub fn short(value: f64) -> String {
     match value {

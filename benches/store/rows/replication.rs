@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::ROUNDS;
 use crate::{
-    data::{Data, keys},
+    data::{Data, keys, scramble},
     load::{CALLERS, Load, Numbers},
     report::{Sample, row},
     systems::{
@@ -140,12 +140,17 @@ async fn ten_times(system: System) -> Sample {
         let seeding = Sample::of(count, pair.replica.seed()).await;
         let reader = pair.replica.connect().await;
         let scanning = Sample::of(count, DATA.check(&*reader, count)).await;
+        let read = move |store: Client, n| async move {
+            assert!(store.get(&DATA.key(scramble(n) % count)).await.is_some());
+        };
+        Load::start(&pair.writers, &Numbers::default(), None, read).run_for(WRITING).await;
         let seconds = [&pair.loading, &seeding, &scanning].map(|it| count as f64 / it.rate);
         (seeding, seconds, [pair.primary.peak_memory(), pair.replica.peak_memory()])
     };
     let (_, usual, _) = timed(keys()).await;
     let (seeding, seconds, [source, replica]) = timed(10 * keys()).await;
     seeding
+        .with("s to load", seconds[0])
         .with("times as long to load", seconds[0] / usual[0])
         .with("to seed", seconds[1] / usual[1])
         .with("to scan", seconds[2] / usual[2])
