@@ -37,14 +37,20 @@ fn a_range_delete_misses_nothing(chronicle: &Chronicle<'_>, call: &Sighting) -> 
     let erasing = Verb::erasing(chronicle.mode());
     let erased: BTreeSet<_> = effects.filter(|it| it.verb == erasing).map(|it| &it.cell).collect();
     let clock = clock(call, chronicle.scenario.faults.skew());
+    let states = chronicle.held_during(call);
+    // A counter that went with its disk in mid-call has left nothing to delete.
+    let is_gone = |cell| {
+        chronicle.is_rewound_during(call)
+            && states.iter().any(|held| !chronicle.needs_deleting(cell, held))
+    };
     let explains = |held| {
         let live =
             |now| cells.iter().filter(move |cell| chronicle.value(cell, held, now).is_some());
         let count = |now| live(now).map(|cell| &cell.key).collect::<BTreeSet<_>>().len() as u64;
-        live(*clock.end()).all(|cell| erased.contains(cell))
+        live(*clock.end()).all(|cell| erased.contains(cell) || is_gone(cell))
             && keys.is_none_or(|keys| (count(*clock.end())..=count(*clock.start())).contains(&keys))
     };
-    let is_explained = chronicle.held_during(call).into_iter().any(explains);
+    let is_explained = states.iter().copied().any(explains);
     ensure!(is_explained, "a range delete of {keys:?} keys erased only {erased:?}, {call}");
     Ok(())
 }

@@ -6,6 +6,7 @@ mod activation;
 mod calls;
 mod deactivation;
 mod filters;
+mod frames;
 mod membership;
 mod placement;
 mod reentrancy;

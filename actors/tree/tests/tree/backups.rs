@@ -81,3 +81,44 @@ async fn a_damaged_or_unfinished_file_changes_nothing(sim: Sim) -> Outcome {
     assert_eq!(stored(&cluster, PAGES).await?.len(), 0);
     Ok(())
 }
+
+/// The signature, and each item with its length before it.
+fn items(file: &[u8]) -> (&[u8], Vec<Vec<u8>>) {
+    let ((signature, mut rest), mut items) = (file.split_at(16), Vec::new());
+    while let Some((length, after)) = rest.split_first_chunk() {
+        let item;
+        (item, rest) = after.split_at(u32::from_le_bytes(*length) as usize);
+        items.push(item.to_vec());
+    }
+    (signature, items)
+}
+
+#[sim::test(seeds = 6)]
+async fn nonsense_behind_mended_checksums_is_refused_or_leaves_a_sound_tree(sim: Sim) -> Outcome {
+    let mut dice = sim.dice();
+    let (_cluster, tree) = other_site(&sim, small(Mode::Lww)).await?;
+    load(&tree, 0..4, "saved").await?;
+    let file = backup(&tree).await?;
+    let mut refusals = 0;
+    for round in 0..50 {
+        tree.put("round", round.to_string()).await?;
+        let (before, (signature, mut items)) = (contents(&tree).await?, items(&file));
+        let which = dice.range(0..items.len());
+        let (item, format) = (&items[which], [*b"GE", *b"GC"][which.min(1)]);
+        let mut body = item[3..item.len() - 4].to_vec();
+        let at = dice.range(0..body.len());
+        let nonsense = vec![*dice.pick(&[0, 1, 0x80, 0xff]); dice.range(0..10)];
+        body.splice(at..body.len().min(at + dice.range(0..3)), nonsense);
+        let format = model::Format { name: "an item", magic: format, version: 1 };
+        items[which] = format.seal(0, |out| out.extend(body)).to_vec();
+
+        let framed = |item: &Vec<u8>| [&(item.len() as u32).to_le_bytes()[..], item].concat();
+        let bad = Vec::from_iter(signature.iter().copied().chain(items.iter().flat_map(framed)));
+        let is_refused = restore(&tree, &bad).await.is_err();
+        refusals += usize::from(is_refused);
+        let after = contents(&tree).await?;
+        assert!(if is_refused { after == before } else { after.len() <= 4 }, "{after:?}");
+    }
+    assert!(refusals > 0);
+    Ok(())
+}
