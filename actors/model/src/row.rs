@@ -29,6 +29,10 @@ impl<V> Version<V> {
     pub fn is_covered_by(&self, vector: &Vector) -> bool {
         self.seq <= vector.get(self.origin)
     }
+
+    fn rank(&self) -> (Hlc, Origin) {
+        (self.hlc, self.origin)
+    }
 }
 
 /// A key's concurrent versions: at most one for each origin, in order of origin.
@@ -64,13 +68,13 @@ impl<V: AsRef<[u8]>> Row<V> {
 
     /// The version that reads see: the highest clock reading, with the origin breaking ties.
     pub fn winner(&self) -> Option<&Version<V>> {
-        self.0.iter().max_by_key(|version| (version.hlc, version.origin))
+        self.0.iter().max_by_key(|version| version.rank())
     }
 
     /// The winner, unless it is a tombstone or has expired. The clock is read only if it matters.
     #[inline]
     pub fn into_live(self, now: impl FnOnce() -> Millis) -> Option<Version<V>> {
-        let winner = self.0.into_iter().max_by_key(|version| (version.hlc, version.origin))?;
+        let winner = self.0.into_iter().max_by_key(Version::rank)?;
         let expired = winner.expires != Millis::NEVER && winner.expires <= now();
         (winner.value.is_some() && !expired).then_some(winner)
     }

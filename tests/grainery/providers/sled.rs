@@ -107,11 +107,11 @@ async fn a_directory_is_open_once_and_free_as_soon_as_it_is_closed() {
     }
 }
 
-#[test]
-fn other_formats_are_refused() {
+#[tokio::test]
+async fn other_formats_are_refused() {
     let directory = tempdir().unwrap();
     let format = directory.path().join("format");
-    drop(Sled::open(&directory).unwrap());
+    write_in_turn(&directory, &["the first"]).await;
 
     fs::write(&format, "grainery sled 2\n").unwrap();
     let newer = Sled::open(&directory).unwrap_err();
@@ -120,6 +120,27 @@ fn other_formats_are_refused() {
     assert!(matches!(Sled::open(&directory), Err(StorageError::Corrupt(_))));
     fs::remove_file(&format).unwrap();
     assert!(Sled::open(&directory).unwrap_err().to_string().contains("other than a Grainery"));
+}
+
+#[test]
+fn files_that_are_not_a_stores_are_left_alone() {
+    for name in ["conf", "db", "journal", "values"] {
+        let directory = tempdir().unwrap();
+        fs::write(directory.path().join(name), "").unwrap();
+        assert!(Sled::open(&directory).unwrap_err().to_string().contains("other than a Grainery"));
+        assert_eq!(fs::read_dir(&directory).unwrap().count(), 1);
+    }
+}
+
+#[tokio::test]
+async fn an_opening_that_was_cut_short_does_not_stop_the_next() {
+    let directory = tempdir().unwrap();
+    let leave = |name, text| fs::write(directory.path().join(name), text).unwrap();
+    leave("format", "");
+    leave("conf", "segment_size: 8388608\nuse_compression: false\nversion: 0.34\n");
+    write_in_turn(&directory, &["the first"]).await;
+    leave("snap.0000000000000400.generating", "half of a snapshot");
+    assert_eq!(row_in(&directory).await.unwrap(), "the first");
 }
 
 /// Flips a bit in every copy of `content` that a file has.
@@ -165,6 +186,19 @@ async fn after_a_kill_only_damage_to_the_last_commit_passes_for_a_torn_write() {
         assert_eq!(row_in(&damaged).await.unwrap(), "the first");
         assert!(!damaged.path().join("salvage").exists());
     }
+}
+
+#[tokio::test]
+async fn a_salvage_drops_rows_whose_blocks_have_gone_to_others() {
+    let original = tempdir().unwrap();
+    let sled = Sled::open(&original).unwrap();
+    put(&sled, "row", filler(1, 300_000)).await.unwrap();
+    put(&sled, "row", "the second").await.unwrap();
+    put(&sled, "heir", filler(2, 300_000)).await.unwrap();
+    let damaged = copy_of(&original);
+    damage(&damaged, "journal", b"the second");
+    fs::write(damaged.path().join("salvage"), "").unwrap();
+    assert_eq!(get(&Sled::open(&damaged).unwrap(), "row").await, Ok(None));
 }
 
 #[tokio::test]

@@ -246,7 +246,12 @@ impl Wal {
     ) -> Result<Vec<Piece>> {
         let engine = self.engine()?;
         let view = engine.pinned(snapshot).await?.view;
-        view.stride(&engine.shelf, range, stride, engine.options.leaf_bytes).await
+        let pieces = view.stride(&engine.shelf, range, stride, engine.options.leaf_bytes).await?;
+        if pieces.iter().any(|piece| piece.damage.is_some()) {
+            // An overlay that went with its snapshot meanwhile is not damage.
+            engine.pinned(snapshot).await?;
+        }
+        Ok(pieces)
     }
 
     /// About how many rows a range of a snapshot holds.

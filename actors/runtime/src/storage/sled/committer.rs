@@ -130,7 +130,7 @@ impl Committer {
     /// sled can be neither read nor written after any error, until it is opened again.
     fn recover_from_a_full_disk(&self) {
         if matches!(self.shared.table.read().index, Err(StorageError::Full)) {
-            let index = contain(|| Index::open(&self.shared.directory.path));
+            let index = contain(|| Index::open(&self.shared.directory));
             self.shared.table.write().index = index;
         }
     }

@@ -12,7 +12,8 @@ use crate::storage::StorageError;
 const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "grainery sled ";
-const SALVAGE_FILE: &str = "salvage";
+const DATA_FILES: [&str; 4] = ["conf", "db", "journal", "values"];
+pub(super) const SALVAGE_FILE: &str = "salvage";
 
 /// Batches are refused before the disk is really full, because sled cannot then be read or
 /// reopened. Those that only delete may use half of this.
@@ -21,6 +22,8 @@ const RESERVE_BYTES: u64 = 32 << 20;
 /// A locked directory in a format that this build reads.
 pub(super) struct Directory {
     pub path: PathBuf,
+    /// Whether the store is yet to be made. Writing the format is the last step of that.
+    pub is_new: bool,
     lock: File,
 }
 
@@ -30,7 +33,7 @@ impl Directory {
         let cannot_open = |error| blame(&path, from_io(error));
         create_durably(&path).map_err(cannot_open)?;
         let format = path.join(FORMAT_FILE);
-        if path.join("db").exists() && !format.exists() {
+        if DATA_FILES.iter().any(|name| path.join(name).exists()) && !format.exists() {
             return Err(refuse(&path, "holds something other than a Grainery store"));
         }
         let mut options = File::options();
@@ -44,19 +47,19 @@ impl Directory {
             ),
             TryLockError::Error(error) => cannot_open(error),
         })?;
-        let directory = Self { path, lock };
+        let mut directory = Self { path, is_new: false, lock };
         directory.check_format()?;
         Ok(directory)
     }
 
-    fn check_format(&self) -> Result<(), StorageError> {
+    fn check_format(&mut self) -> Result<(), StorageError> {
         let mut text = Vec::new();
         (&self.lock).take(64).read_to_end(&mut text).map_err(from_io)?;
-        if text.is_empty() && !self.path.join("db").exists() {
-            (&self.lock)
-                .write_all(format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())
-                .map_err(from_io)?;
-            return self.lock.sync_all().and_then(|()| sync(&self.path)).map_err(from_io);
+        // A process that was killed may have left it unsynced.
+        self.lock.sync_all().and_then(|()| sync(&self.path)).map_err(from_io)?;
+        self.is_new = text.is_empty() && !self.journal().metadata().is_ok_and(|it| it.len() > 0);
+        if self.is_new {
+            return self.remove(|name| DATA_FILES.contains(&name) || name.starts_with("snap."));
         }
         let text = String::from_utf8_lossy(&text);
         match text.strip_prefix(FORMAT_PREFIX).and_then(|version| version.trim().parse().ok()) {
@@ -80,11 +83,26 @@ impl Directory {
         self.path.join("values")
     }
 
-    pub fn create_files(&self) -> io::Result<()> {
+    /// The last step in making a store.
+    pub fn complete(&self) -> io::Result<()> {
         for file in [self.journal(), self.values()] {
-            File::options().append(true).create(true).open(file)?.sync_all()?;
+            File::create(file)?.sync_all()?;
         }
-        sync(&self.path)
+        sync(&self.path)?;
+        (&self.lock).write_all(format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
+        self.lock.sync_all()
+    }
+
+    /// Removes what an interrupted opening has left.
+    pub fn remove(&self, is_left_over: impl Fn(&str) -> bool) -> Result<(), StorageError> {
+        let remove = |entry: io::Result<fs::DirEntry>| {
+            let entry = entry?;
+            let is_ours = entry.file_name().to_str().is_some_and(&is_left_over);
+            if is_ours { fs::remove_file(entry.path()) } else { Ok(()) }
+        };
+        fs::read_dir(&self.path)
+            .and_then(|mut entries| entries.try_for_each(remove))
+            .map_err(from_io)
     }
 
     /// Whether an operator has asked for whatever is left of a damaged store.
@@ -147,8 +165,7 @@ fn refuse(path: &Path, why: &str) -> StorageError {
 pub(super) fn blame(path: &Path, error: StorageError) -> StorageError {
     match error {
         StorageError::Corrupt(cause) => StorageError::Corrupt(format!(
-            "the store in {} cannot be read ({cause}); restore it from a backup, or put an empty \
-             file named `{SALVAGE_FILE}` there to try to open what is left",
+            "the store in {} cannot be read ({cause}); restore it from a backup",
             path.display()
         )),
         StorageError::Unavailable(cause) => refuse(path, &format!("cannot be opened: {cause}")),

@@ -3,7 +3,6 @@
 use std::{
     fs::File,
     panic::{AssertUnwindSafe, catch_unwind},
-    path::Path,
     time::Duration,
 };
 
@@ -11,7 +10,9 @@ use backon::{BlockingRetryable, ConstantBuilder};
 use bytes::{Buf, Bytes};
 
 use super::{
-    Result, directory, from_io,
+    Result,
+    directory::{self, Directory},
+    from_io,
     head::{Head, damaged},
     journal::{Changes, Mark},
 };
@@ -22,9 +23,11 @@ const HEAD: u8 = 1;
 
 /// sled puts a node of over a quarter of a segment in a blob file, which it never syncs.
 const SEGMENT_BYTES: usize = 8 << 20;
-/// sled's recovery trusts whatever lies a whole segment behind the newest one on disk, and it
-/// writes a row several times over. So far less than a segment of rows may be unsynced.
-const UNSYNCED_BYTES: usize = 1 << 20;
+/// sled's recovery trusts whatever lies a whole segment behind the newest one on disk, so far less
+/// than a segment may be unsynced.
+const UNSYNCED_BYTES: usize = 4 << 20;
+/// A change's share of rewriting the largest of nodes, which sled does at every tenth.
+const REWRITTEN_BYTES: usize = 8 << 10;
 const CACHE_BYTES: u64 = 32 << 20;
 
 pub(super) struct Index {
@@ -33,7 +36,10 @@ pub(super) struct Index {
 }
 
 impl Index {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(directory: &Directory) -> Result<Self> {
+        // sled would take a snapshot that it never finished for its latest.
+        directory.remove(|name| name.starts_with("snap.") && name.ends_with(".generating"))?;
+        let path = &directory.path;
         // Without sled's periodic flusher, every write to the file is followed by one of our syncs.
         let config = || {
             sled::Config::new()
@@ -68,10 +74,6 @@ impl Index {
         }))
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.db.is_empty()
-    }
-
     pub fn get(&self, key: &[u8]) -> Result<Option<Head>> {
         match self.db.get(head_key(key)) {
             Ok(stored) => {
@@ -99,7 +101,7 @@ impl Index {
     pub fn advance(&self, changes: &Changes, mark: Mark) -> Result<()> {
         let mut unsynced = 0;
         for (key, head) in changes {
-            unsynced += key.len() + head.as_ref().map_or(0, Head::size);
+            unsynced += REWRITTEN_BYTES + 3 * (key.len() + head.as_ref().map_or(0, Head::size));
             if unsynced > UNSYNCED_BYTES {
                 self.sync()?;
                 unsynced = 0;
@@ -123,7 +125,8 @@ impl Index {
     /// On Linux sled's `flush` only starts the disk's writes, and syncs no metadata.
     fn sync(&self) -> Result<()> {
         self.db.flush().map_err(from_sled)?;
-        self.file.sync_data().map_err(from_io)
+        // Never `Full`, which is recovered from: the kernel may now show what the disk lacks.
+        self.file.sync_data().map_err(StorageError::unavailable)
     }
 }
 

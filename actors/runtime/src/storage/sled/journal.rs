@@ -55,8 +55,7 @@ impl Journal {
     pub fn open(path: &Path, mut mark: Mark) -> Result<(Self, Replay)> {
         let mut file = File::options().read(true).write(true).open(path).map_err(from_io)?;
         let mut stored = Vec::new();
-        // A killed process may have left a record that the disk does not have yet.
-        file.read_to_end(&mut stored).and_then(|_| file.sync_data()).map_err(from_io)?;
+        file.read_to_end(&mut stored).map_err(from_io)?;
         let (stored, mut offset, mut changes) = (Bytes::from(stored), 0, Changes::new());
         while let Some((next, length, entries)) = record_after(mark, stored.slice(offset..))
             && next.groups == mark.groups + 1
@@ -66,6 +65,8 @@ impl Journal {
             })?;
             (mark, offset) = (next, offset + length);
         }
+        // After a kill or a failed sync, the kernel may show records that the disk lacks.
+        file.write_all_at(0, &stored[..offset]).and_then(|()| file.sync_data()).map_err(from_io)?;
         let mut later = (offset..stored.len()).step_by(BLOCK_BYTES);
         let has_a_gap = later.any(|at| record_after(mark, stored.slice(at..)).is_some());
         Ok((Self { file, offset: offset as u64, mark }, Replay { changes, has_a_gap }))
@@ -111,7 +112,8 @@ impl Journal {
 
     /// Forgets every record, including those past a gap.
     pub fn erase(&mut self) -> io::Result<()> {
-        self.file.set_len(0).and_then(|()| self.file.sync_all())
+        let zeros = vec![0; self.file.metadata()?.len() as usize];
+        self.file.write_all_at(0, &zeros).and_then(|()| self.sync())
     }
 }
 

@@ -31,7 +31,7 @@ use self::{
     table::Table,
     values::Values,
 };
-use super::{Batch, Row, Storage, StorageError};
+use super::{Batch, ETag, Row, Storage, StorageError};
 
 type Result<T> = std::result::Result<T, StorageError>;
 
@@ -117,6 +117,18 @@ impl Sled {
     pub fn close(&self) {
         self.0.close();
     }
+
+    async fn look<T>(&self, read: impl Fn(&Table) -> Result<T>) -> Result<T> {
+        tokio::task::coop::consume_budget().await;
+        let attempt = || contain(|| read(&self.0.shared.table.read()));
+        match attempt() {
+            Err(StorageError::Full) => {}
+            other => return other,
+        }
+        // The committer reopens the index once there is space, but only when it has a job.
+        self.commit(Batch::new(ETag(0))).await?;
+        attempt()
+    }
 }
 
 impl Open {
@@ -146,8 +158,7 @@ impl fmt::Debug for Sled {
 #[async_trait]
 impl Storage for Sled {
     async fn read(&self, key: &[u8]) -> Result<Option<Row>> {
-        tokio::task::coop::consume_budget().await;
-        contain(|| self.0.shared.table.read().read(key))
+        self.look(|table| table.read(key)).await
     }
 
     async fn scan(&self, from: &[u8], to: &[u8], limit: usize) -> Result<Vec<(Bytes, Row)>> {
@@ -155,9 +166,8 @@ impl Storage for Sled {
         let mut from = from.to_vec();
         // A slice at a time, because no commit is answered while one is being read.
         while rows.len() < limit && *from < *to {
-            tokio::task::coop::consume_budget().await;
             let wanted = limit - rows.len();
-            let slice = contain(|| self.0.shared.table.read().slice(&from, to, wanted))?;
+            let slice = self.look(|table| table.slice(&from, to, wanted)).await?;
             rows.extend(slice.rows);
             let Some(resume) = slice.resume else { break };
             from = resume;

@@ -79,6 +79,10 @@ impl Changes {
                 self.histories.entry(id).or_default()
             }
         };
+        // A small value must not keep the whole of its buffer alive.
+        let is_small = op.size() <= LARGEST_PACKED;
+        let own = |value: Bytes| if is_small { Bytes::copy_from_slice(&value) } else { value };
+        let op = Op { action: op.action.map(own), ..op };
         history.record(self.mode, position, (op, stamp), is_read_within);
         self.weight += HISTORY_BYTES;
     }
