@@ -174,7 +174,8 @@ impl Chunk {
     }
 
     /// Leaves out keys outside `ranges` and versions stamped after `as_of`, where these are given.
-    /// A part of a tree has no use for the tail, so that goes too.
+    /// A part of a tree has no use for the tail, so that goes too. A prepare stays even if none of
+    /// its keys does, because its commit counts it.
     pub fn restrict(mut self, mode: Mode, ranges: &[KeyRange], as_of: Hlc) -> Self {
         if ranges.is_empty() && as_of == Hlc::ZERO {
             return self;
@@ -189,7 +190,7 @@ impl Chunk {
             let mut ops = Vec::new();
             Ops(&prepared.ops).iter().filter(|op| wanted(op.key)).for_each(|op| op.write(&mut ops));
             prepared.ops = ops.into();
-            prepared.hlc <= latest && !prepared.ops.is_empty()
+            prepared.hlc <= latest
         });
         let restrict = |page: &Page| {
             let mut packer = Packer::new(mode, usize::MAX);

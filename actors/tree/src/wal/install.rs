@@ -11,7 +11,6 @@ use grainery_model::{Export, ExportId, KeyRange, Ledger, Millis, Mode, Row, Tall
 use super::{
     engine::Engine,
     fold::Cut,
-    replay::Replay,
     stored::Checkpoint,
     view::View,
     zip::{Builder, Side, pairs, zip},
@@ -83,10 +82,10 @@ impl Engine {
     async fn hand_off(&self, cut: &Cut, staged: &View) -> Result<(Vec<PageRef>, Option<Ledger>)> {
         let (pages, ledger) = (&staged.checkpoint, &staged.checkpoint.ledger);
         let pages = match self.replay_between(ledger, &cut.ledger).await? {
-            Some(Replay { changes, is_exact: true }) => {
+            Some(changes) => {
                 self.rebuild(&View::new(pages.clone(), changes, 0), KeyRange::all()).await?
             }
-            _ => self.merge(cut, staged).await?,
+            None => self.merge(cut, staged).await?,
         };
         Ok((pages, Some(ledger.clone())))
     }
@@ -130,7 +129,7 @@ impl Engine {
         export: &Export,
     ) -> Result<(Vec<PageRef>, Option<Ledger>)> {
         let replay = self.replay_between(&staged.ledger, &cut.ledger).await?;
-        let truth = View::new(staged.clone(), replay.ok_or(TreeError::ExportGone)?.changes, 0);
+        let truth = View::new(staged.clone(), replay.ok_or(TreeError::ExportGone)?, 0);
         let (mut pages, mut rest) = (Vec::new(), Some(KeyRange::all()));
         for range in export.stored_ranges() {
             let Some(KeyRange { start, .. }) = rest else { break };

@@ -1,26 +1,18 @@
 //! Working out from the log what this site has done since an export's cut.
 
-use bytes::Bytes;
-use grainery_model::{Frame, Ledger, Ops, Prepared, Record, Stamp};
+use grainery_model::{Frame, Ledger};
 
 use super::{changes::Changes, engine::Engine, tail::Tail};
 use crate::{Result, link::Retry};
 
 const MOST_REPLAYED_BYTES: usize = 64 << 20;
 
-/// The effect of the records that an export lacks.
-pub(super) struct Replay {
-    pub changes: Changes,
-    /// Whether each commit found all its prepares. An export of ranges has only those that touch
-    /// them, and a source may have given up others as orphans.
-    pub is_exact: bool,
-}
-
 impl Engine {
-    /// `None` if the log no longer has all that `to` covers and `from` does not, or if that would
-    /// take too much memory.
-    pub async fn replay_between(&self, from: &Ledger, to: &Ledger) -> Result<Option<Replay>> {
-        let mut replay = Replay { changes: Changes::new(self.options.mode), is_exact: true };
+    /// The effect of the records that `to` covers and `from` does not. It is `None` if the log no
+    /// longer has them all, if they would take too much memory, or if they commit a transaction that
+    /// `from` has given up.
+    pub async fn replay_between(&self, from: &Ledger, to: &Ledger) -> Result<Option<Changes>> {
+        let mut changes = Changes::new(self.options.mode);
         let mut ledger = from.clone();
         while !ledger.vector.covers(&to.vector) {
             let read = || async {
@@ -29,39 +21,21 @@ impl Engine {
             };
             let tail = Retry::Faults.run(read).await?;
             let most = self.options.checkpoint_bytes.max(MOST_REPLAYED_BYTES);
-            if tail.frames.is_empty() || replay.changes.weight > most {
+            let is_wanted = |frame: &&Frame| frame.last_seq() <= to.vector.get(frame.origin);
+            let mut wanted = tail.frames.iter().filter(is_wanted);
+            if tail.frames.is_empty()
+                || changes.weight > most
+                || !wanted.all(|frame| replay(frame, &mut ledger, &mut changes))
+            {
                 return Ok(None);
-            }
-            for frame in &tail.frames {
-                if frame.last_seq() <= to.vector.get(frame.origin) {
-                    replay.add(&mut ledger, frame);
-                }
             }
             ledger.vector = tail.through;
         }
-        Ok(Some(replay))
+        Ok(Some(changes))
     }
 }
 
-impl Replay {
-    fn add(&mut self, ledger: &mut Ledger, frame: &Frame) {
-        for (record, stamp) in frame.records() {
-            let Stamp { origin, seq, hlc, .. } = stamp;
-            let mut run = |ops: &Bytes| {
-                for op in Ops(ops).iter() {
-                    self.changes.record(0, op.share(ops), &stamp, |_, _| false);
-                }
-            };
-            let ops = frame.body.slice_ref(record.ops().0);
-            match record {
-                Record::Write(_) => run(&ops),
-                Record::Prepare(tx, _) => ledger.hold(Prepared { tx, origin, seq, hlc, ops }),
-                Record::Commit(tx, count) => {
-                    self.is_exact &= ledger.prepares_of(tx) == count;
-                    ledger.prepared.remove(&tx).iter().flatten().for_each(|held| run(&held.ops));
-                }
-                Record::Abort(tx) => drop(ledger.prepared.remove(&tx)),
-            }
-        }
-    }
+/// Returns whether every commit found all its prepares.
+fn replay(frame: &Frame, ledger: &mut Ledger, changes: &mut Changes) -> bool {
+    ledger.apply(frame, |op, stamp| changes.record(0, op, stamp, |_, _| false)) == frame.count
 }

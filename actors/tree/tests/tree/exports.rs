@@ -109,6 +109,26 @@ async fn a_repair_waits_for_the_records_that_it_reflects_and_keeps_later_ones(si
 }
 
 #[sim::test(seeds = 1)]
+async fn a_repair_from_a_site_that_gave_up_a_transaction_does_not_tear_it(sim: Sim) -> Outcome {
+    let (_target, a) = site(&sim, TreeOptions::default()).await?;
+    let impatient = TreeOptions { transaction_timeout: SECOND, ..TreeOptions::default() };
+    let (_source, b) = other_site(&sim, impatient).await?;
+    let mut open = a.begin();
+    open.prepare([Write::put("first", "x")]).await?;
+    push(&a, &b).await?;
+    sim.advance(2 * SECOND).await;
+    b.replica().reap(Vec::new()).await?;
+    open.prepare([Write::put("second", "x")]).await?;
+    open.commit().await?;
+    push(&b, &a).await?;
+
+    let repair = seed(&b, &a, vec![KeyRange::starting_at("a")]).await;
+    assert_eq!(contents(&a).await?, ["first=x", "second=x"]);
+    assert_eq!(repair, Err(TreeError::ExportGone));
+    Ok(())
+}
+
+#[sim::test(seeds = 1)]
 async fn an_export_ends_though_writers_outrun_the_logs_limit(sim: Sim) -> Outcome {
     let (_source, a) = site(&sim, TreeOptions { wal_max_bytes: 2048, ..small(Mode::Lww) }).await?;
     load(&a, 0..100, "old").await?;
