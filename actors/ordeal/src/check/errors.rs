@@ -11,6 +11,8 @@ pub(super) fn check(chronicle: &Chronicle<'_>) -> Verdict {
             // A stale second activation finds that its rival has deleted pages.
             Fact::Failed(TreeError::Format(_)) if chronicle.is_ever_forked(sighting.place.site) => {
             }
+            // A restore finds that chunks which it had staged went with the disk.
+            Fact::Failed(TreeError::Incomplete) if chronicle.is_rewound_during(sighting) => {}
             Fact::Failed(error) => ensure!(can_come_of_a_fault(error), "\"{error}\", {sighting}"),
             Fact::Differed { peer } => {
                 return Err(format!(

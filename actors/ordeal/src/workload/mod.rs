@@ -129,6 +129,7 @@ impl<'a> Workload<'a> {
 
     /// Tries one operation, and files what came of it.
     pub async fn perform(&self, operation: Operation, door: &Door<'_>, dice: &mut Dice) {
+        let began = door.now();
         let result = match operation {
             Operation::Write => door.write(self.intent(door, dice)).await,
             Operation::Batch => door.batch(self.intents(door, dice)).await,
@@ -150,7 +151,7 @@ impl<'a> Workload<'a> {
             Operation::Reseed => door.reseed(door.any_peer(dice)).await,
         };
         if let Err(error) = result {
-            self.world.evidence.saw(door.place, Fact::Failed(error));
+            door.file(began, Fact::Failed(error));
         }
     }
 
