@@ -16,6 +16,8 @@ use crate::storage::StorageError;
 
 /// How much joins the oldest job in a group. It bounds how long a small commit waits.
 const GROUP_BYTES: usize = 1 << 20;
+/// Bounds how long commits wait while sled takes the journal's rows.
+const MOST_RECENT_ROWS: usize = 2048;
 
 pub(super) struct Committer {
     pub shared: Arc<Shared>,
@@ -108,7 +110,8 @@ impl Committer {
     }
 
     fn make_room(&mut self) -> Result<()> {
-        if self.journal.is_full() { self.empty_the_journal() } else { Ok(()) }
+        let is_crowded = self.shared.table.read().recent.len() >= MOST_RECENT_ROWS;
+        if self.journal.is_full() || is_crowded { self.empty_the_journal() } else { Ok(()) }
     }
 
     /// Readers meanwhile find the changed rows among the recent ones, and not in the index.
